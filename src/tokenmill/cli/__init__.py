@@ -1,0 +1,43 @@
+"""The command line: parsing and printing only."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from tokenmill.errors import TokenmillError
+from tokenmill.progress import log, printable
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Turn raw text into training-ready tokens, and fit tokenizers and models to a domain.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        # Plain help starts three times as fast as rich's.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(lambda: None)
+    return app
+
+
+def main() -> None:
+    log.addHandler(_StandardError())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        build_app()(prog_name="tokenmill")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (TokenmillError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")

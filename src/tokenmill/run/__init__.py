@@ -1,0 +1,1 @@
+"""Tasks, receipts and resume."""

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+DATA_TOKENIZERS = {
+    "qwen3": "qwen3",
+    "deepseek": "deepseek-coder",
+    "llama": "llama/tokenizer.model",
+    "asm4000": "asm4000/Assembly-tokenizer.model",
+    "nano": "nano/tokenizer_16384.json",
+}
+
+
+def real_data_folder():
+    folder = os.environ.get("TOKENMILL_TEST_DATA")
+    if not folder:
+        pytest.skip("set TOKENMILL_TEST_DATA to a folder of real data (see docs/architecture.md)")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def data():
+    return real_data_folder()
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer():
+    """Maps a short name to the path of a real tokenizer, or skips the test."""
+    import functools
+
+    @functools.cache
+    def find(name):
+        if name in DATA_TOKENIZERS:
+            return real_data_folder() / "tokenizers" / DATA_TOKENIZERS[name]
+        from huggingface_hub import snapshot_download
+
+        try:
+            patterns = ["tokenizer*.json", "special_tokens_map.json", "config.json"]
+            return Path(snapshot_download(HUB_TOKENIZERS[name], allow_patterns=patterns))
+        except OSError as error:
+            pytest.skip(f"the hub is out of reach: {error}")
+
+    return find

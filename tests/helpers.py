@@ -1,0 +1,25 @@
+import json
+import subprocess
+import sys
+
+COMMAND = [sys.executable, "-m", "tokenmill"]
+
+
+def run_cli(*arguments, **options):
+    """Run the real command, and fail the test on a traceback."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def write_jsonl(path, records):
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    with path.open("rb") as file:
+        return [json.loads(line) for line in file]
