@@ -23,6 +23,14 @@ class RecordError(TokenmillError):
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
+class WorkerDied(TokenmillError):
+    def __str__(self) -> str:
+        return (
+            f"A worker died {self.args[0]} times on one task, most likely for lack of memory. "
+            "Run the same command with fewer --workers; finished work is kept."
+        )
+
+
 def require_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise TokenmillError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")

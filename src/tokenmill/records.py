@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import xxhash
 
 from tokenmill.errors import RecordError
 
@@ -16,14 +17,18 @@ class Record(msgspec.Struct, gc=False):
 
     `line` counts from the start of the record's shard (for Parquet it is the row). A section of a
     huge text has the text just before it as `context`, and `unfinished` if more follows. `raw` is
-    the record's own JSON, where it was one line of a file.
+    the record's own JSON, where it was one line of a file. `file` counts through the input files,
+    `size` is the input bytes used up, and `error` is set if the record could not be read.
     """
 
     fields: dict[str, Any]
     line: int
+    size: int = 0
+    raw: bytes | None = None
+    file: int = 0
     context: str = ""
     unfinished: bool = False
-    raw: bytes | None = None
+    error: RecordError | None = None
 
     def find(self, name: str) -> str | None:
         """The record's own spelling of a field's name, which may be in another letter case."""
@@ -98,6 +103,11 @@ class EngineReport(msgspec.Struct):
     @property
     def checked_share(self) -> float:
         return min(self.checked_bytes / self.text_bytes, 1.0) if self.text_bytes else 1.0
+
+
+def content_hash(text: str) -> bytes:
+    """The 16 bytes that stand for a document in the validation split and in deduplication."""
+    return xxhash.xxh3_128_digest(utf8(text))
 
 
 def utf8(text: str) -> bytes:

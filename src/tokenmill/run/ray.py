@@ -1,0 +1,84 @@
+"""Run tasks on a Ray cluster. Results are small: each task writes its own files."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tokenmill.errors import TokenmillError, WorkerDied
+from tokenmill.progress import Advance
+from tokenmill.run.worker import ATTEMPTS, thread_limits
+
+_LEAST_IN_FLIGHT = 64
+_last_body: dict[str, Any] = {}
+
+
+def _run(body_reference: list[Any], task: bytes) -> tuple[Any, int, Exception | None]:
+    """The reference comes in a list so that Ray does not fetch the body for every task."""
+    import ray
+
+    os.environ.update(thread_limits(1))
+    amounts: list[int] = []
+    try:
+        if (key := body_reference[0].hex()) not in _last_body:
+            _last_body.clear()
+            _last_body[key] = pickle.loads(ray.get(body_reference[0]))
+        return _last_body[key](pickle.loads(task), amounts.append), sum(amounts), None
+    except (TokenmillError, OSError) as error:  # Ray would wrap these in a traceback
+        return None, 0, error
+
+
+@contextmanager
+def _cluster() -> Iterator[Any]:
+    """Use the caller's connection, else RAY_ADDRESS or a running cluster, else a private one."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise TokenmillError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def run_on_ray(
+    body: Callable[[Any, Advance], Any],
+    tasks: Sequence[Any],
+    workers: int | None,
+    on_progress: Advance,
+) -> Iterator[tuple[int, Any]]:
+    with _cluster() as ray:
+        remote = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(_run)
+        body_reference = [ray.put(pickle.dumps(body))]
+        waiting = list(reversed(range(len(tasks))))
+        running: dict[Any, int] = {}
+        # Waiting tasks are what makes an autoscaling cluster grow.
+        most = workers or max(2 * int(ray.cluster_resources().get("CPU", 0)), _LEAST_IN_FLIGHT)
+        try:
+            while waiting or running:
+                while waiting and len(running) < most:
+                    index = waiting.pop()
+                    running[remote.remote(body_reference, pickle.dumps(tasks[index]))] = index
+                [finished], _ = ray.wait(list(running))
+                index = running.pop(finished)
+                try:
+                    result, amount, error = ray.get(finished)
+                except ray.exceptions.RayTaskError:
+                    raise
+                except ray.exceptions.RayError:
+                    raise WorkerDied(ATTEMPTS) from None
+                if error:
+                    raise error
+                on_progress(amount)
+                yield index, result
+        finally:
+            for reference in running:
+                ray.cancel(reference, force=True)

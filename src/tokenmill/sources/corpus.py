@@ -1,0 +1,72 @@
+"""Read all of the input in this process, for jobs that need no workers."""
+
+from collections.abc import Iterator, Sequence
+
+from tokenmill.errors import RecordError, TokenmillError
+from tokenmill.progress import progress
+from tokenmill.records import TEXT_FIELDS, Record, RecordCounts, Rejection, utf8
+from tokenmill.sources.files import Inputs, find_files
+from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.plan import Part
+from tokenmill.sources.reader import RunEnded, ShardReader
+from tokenmill.sources.rules import RejectionRules, strict_error
+
+
+class Corpus:
+    """Each pass reads every file, and applies the rejection rules when it ends."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        *,
+        field: str | None = None,
+        separator: str | None = None,
+        encoding: str | None = None,
+        strict: bool = False,
+        max_rejected: float = 0.1,
+    ) -> None:
+        self.files = find_files(inputs)
+        self._field = field
+        self._options = ReadOptions(field or "text", separator, encoding)
+        self._rules = RejectionRules(strict, max_rejected)
+        self._examples: dict[str, Rejection] = {}
+        self._reader: ShardReader | None = None
+
+    @property
+    def counts(self) -> RecordCounts:
+        return self._reader.counts if self._reader else RecordCounts()
+
+    def reject(self, record: Record, error: RecordError) -> None:
+        """Reject the record that `records` has just given."""
+        if self._reader:
+            self._reader.reject(record, error)
+
+    def _note(self, rejection: Rejection) -> None:
+        if self._rules.strict:
+            raise strict_error(rejection)
+        self._examples.setdefault(rejection.reason, rejection)
+
+    def records(self) -> Iterator[Record]:
+        shard = [Part(index, file.size) for index, file in enumerate(self.files)]
+        files = dict(enumerate(self.files))
+        with progress("Reading", sum(part.size for part in shard)) as advance:
+            self._reader = ShardReader(
+                shard, files, self._options, on_rejection=self._note, advance=advance
+            )
+            try:
+                for batch in self._reader.batches():
+                    yield from batch
+            except RunEnded as ended:
+                raise TokenmillError(str(ended.rejection)) from None
+        self._rules.enforce(self.counts, list(self._examples.values()))
+
+    def texts(self, fields: Sequence[str] = TEXT_FIELDS) -> Iterator[str]:
+        """Each record's text: the chosen field's, or that of the first of `fields` that it has."""
+        for record in self.records():
+            try:
+                text = record.fields[record.text_field([self._field] if self._field else fields)]
+                utf8(text)
+            except RecordError as error:
+                self.reject(record, error)
+            else:
+                yield text

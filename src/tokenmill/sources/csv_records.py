@@ -1,0 +1,119 @@
+"""Read CSV with a header row, divided by commas, semicolons, tabs or bars."""
+
+import csv
+import io
+import re
+from collections.abc import Generator, Iterator
+
+from tokenmill.errors import RecordError, TokenmillError
+from tokenmill.records import Record
+from tokenmill.sources import options
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.options import UnreadableRest, too_large, wrong_encoding
+from tokenmill.sources.streams import Stream
+
+_NO_DELIMITER = "\udc00"  # never read from a file, so a single column may hold commas
+
+
+class _Lines:
+    """The csv module's input, counted."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._text = io.TextIOWrapper(stream.bytes, "utf-8", "surrogateescape", newline="")
+        self.count = self.position = self.record_start = 0
+        self.broken = False
+
+    def start_record(self) -> None:
+        self.record_start, self.broken = self.position, False
+
+    def seek(self, origin: int, position: int) -> None:
+        self._text.seek(origin + position)
+        self.count, self.position = 0, position
+
+    def release(self) -> None:
+        self._text.detach()
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        if not (line := self._text.readline(options.LARGEST_RECORD + 1)):
+            raise StopIteration
+        self.count += 1
+        try:
+            self.position += len(line) if line.isascii() else len(line.encode())
+        except UnicodeEncodeError:
+            self.position += len(line.encode("utf-8", "surrogateescape"))
+            self.broken = True
+        if self.position - self.record_start > options.LARGEST_RECORD:
+            raise too_large()
+        return line
+
+
+def _delimiter(file: InputFile, head: bytes) -> tuple[str, bool]:
+    """Return the delimiter, and whether a first line of the form `sep=;` announced it."""
+    text = head.decode("utf-8", "replace").lstrip("\r\n")
+    if announced := re.match(r"sep=([,;\t|])[\r\n]", text):
+        return announced[1], True
+    header = re.split("[\r\n]", re.sub('"[^"]*"', "", text), maxsplit=1)[0]
+    best = max("\t,;|" if file.suffix == ".tsv" else ",;\t|", key=header.count)
+    return best if best in header else _NO_DELIMITER, False
+
+
+def _header(file: InputFile, rows: Iterator[list[str]], lines: _Lines) -> list[str]:
+    try:
+        names = [name.strip() for name in next((row for row in rows if any(row)), [])]
+    except (csv.Error, UnreadableRest) as error:
+        raise TokenmillError(f"The header of {file.name} cannot be read: {error}") from None
+    if lines.broken:
+        raise TokenmillError(f"The header of {file.name} is not UTF-8. Name its --encoding.")
+    named = [name for name in names if name]
+    if len(set(named)) < len(named):
+        twice = next(name for name in named if named.count(name) > 1)
+        raise TokenmillError(f"{file.name} has two columns named {twice!r}. Rename one.")
+    return [name or f"column {number}" for number, name in enumerate(names, 1)]
+
+
+def read_csv(
+    file: InputFile, stream: Stream, start: int, end: int | None
+) -> Generator[Record, None, int]:
+    """Yield the rows in a byte range that begins and ends between two of them."""
+    csv.field_size_limit(2**31 - 1)
+    delimiter, announced = _delimiter(file, stream.head)
+    lines = _Lines(stream)
+    try:
+        if announced:
+            next(line for line in lines if line.strip())
+        rows = csv.reader(lines, delimiter=delimiter, strict=True)
+        names = _header(file, rows, lines)
+        if start:
+            lines.seek(stream.origin, start)
+        reported = start
+        while end is None or lines.position < end:
+            record = Record({}, lines.count + 1)
+            lines.start_record()
+            try:
+                if (cells := next(rows, None)) is None:
+                    break
+                if len(cells) != 1 and not any(cells):
+                    continue
+                record.fields = _fields(names, cells, lines.broken)
+            except csv.Error as error:
+                record.error = RecordError(
+                    "malformed CSV", f"{error}, {lines.count - record.line + 1} line(s)"
+                )
+            except RecordError as error:
+                record.error = error
+            record.size, reported = lines.position - reported, lines.position
+            yield record
+        return lines.count
+    finally:
+        lines.release()
+
+
+def _fields(names: list[str], cells: list[str], broken: bool) -> dict[str, str]:
+    if broken:
+        raise wrong_encoding()
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        raise RecordError("malformed CSV", f"{len(cells)} cell(s) under {len(names)} heading(s)")
+    return dict(zip(names, cells, strict=False))

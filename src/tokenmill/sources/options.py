@@ -1,0 +1,47 @@
+"""How input is read, and the limits on a record."""
+
+import codecs
+
+import msgspec
+
+from tokenmill.errors import RecordError, TokenmillError
+
+LARGEST_RECORD = 512 * 2**20
+DEEPEST_NESTING = 200
+
+
+class ReadOptions(msgspec.Struct, frozen=True):
+    """`columns` spares decoding the rest of a Parquet file; plain text goes under `text_field`."""
+
+    text_field: str = "text"
+    separator: str | None = None
+    encoding: str | None = None
+    columns: tuple[str, ...] | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator == "":
+            raise TokenmillError("--separator is empty. Give the text that divides documents.")
+        if self.limit is not None and self.limit < 1:
+            raise TokenmillError(f"--limit must be at least 1, not {self.limit}.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise TokenmillError(
+                f"--encoding {self.encoding} is unknown. Try a name such as gb18030 or latin-1."
+            ) from None
+
+
+class UnreadableRest(RecordError):
+    """A record after which the file cannot be read on. It ends the run."""
+
+
+def too_large() -> UnreadableRest:
+    return UnreadableRest(
+        "record too large",
+        f"the limit is {LARGEST_RECORD // 2**20} MiB. Divide it, or save it as a plain text file.",
+    )
+
+
+def wrong_encoding() -> RecordError:
+    return RecordError("broken Unicode", "if the file is not UTF-8, name its --encoding")

@@ -1,0 +1,86 @@
+"""Read Parquet. A record's line is its row, counted from 1."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tokenmill.errors import RecordError, TokenmillError
+from tokenmill.records import Record
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.streams import Stream
+
+_BATCH_BYTES = 2**20
+# A reader decodes its row group from the start, so more slices than this would waste time.
+_MOST_SLICES_OF_A_GROUP = 8
+
+
+@contextmanager
+def _open(file: InputFile, stream: Stream) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    if not stream.plain:
+        raise TokenmillError(f"{file.name} is Parquet inside an archive. Unpack it first.")
+    try:
+        yield pyarrow.parquet.ParquetFile(stream.bytes, buffer_size=2**20, pre_buffer=False)
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise TokenmillError(f"{file.name} is truncated or damaged Parquet: {error}") from None
+
+
+def _groups(table: Any) -> Iterator[tuple[int, Any]]:
+    """Each row group with the number of rows before it."""
+    before = 0
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        yield before, group
+        before += group.num_rows
+
+
+def parquet_starts(file: InputFile, stream: Stream, shard_bytes: int) -> list[int]:
+    """The rows at which shards begin."""
+    starts, size = {0}, 0
+    with _open(file, stream) as table:
+        for before, group in _groups(table):
+            if size >= shard_bytes:
+                starts.add(before)
+                size = 0
+            size += group.total_byte_size
+            slices = min(group.total_byte_size // shard_bytes, _MOST_SLICES_OF_A_GROUP)
+            starts.update(before + group.num_rows * n // slices for n in range(1, slices))
+    return sorted(starts)
+
+
+def read_parquet(
+    file: InputFile, stream: Stream, start: int, end: int | None, wanted: tuple[str, ...] | None
+) -> Generator[Record, None, int]:
+    with _open(file, stream) as table:
+        columns = _columns(table.schema_arrow.names, wanted)
+        end = table.metadata.num_rows if end is None else end
+        for index, (row, group) in enumerate(_groups(table)):
+            if max(row, start) >= min(row + group.num_rows, end):
+                continue
+            batch_rows = min(_BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), 1024)
+            for batch in table.iter_batches(batch_rows or 1, [index], columns, use_threads=False):
+                first, last = max(start, row), min(end, row + len(batch))
+                if first < last:
+                    yield from _records(batch.slice(first - row, last - first), first - start + 1)
+                if (row := row + len(batch)) >= end:
+                    break
+    return end - start
+
+
+def _columns(names: list[str], wanted: tuple[str, ...] | None) -> list[str] | None:
+    """If none is found, all are read, so that the error can list them."""
+    folded = {name.casefold() for name in wanted or ()}
+    return [name for name in names if name.strip().lstrip("_").casefold() in folded] or None
+
+
+def _records(batch: Any, line: int) -> list[Record]:
+    size = batch.nbytes // len(batch)
+    try:
+        return [Record(row, line + n, size) for n, row in enumerate(batch.to_pylist())]
+    except (ValueError, OverflowError) as error:
+        if len(batch) > 1:
+            return [_records(batch.slice(n, 1), line + n)[0] for n in range(len(batch))]
+        reason = "broken Unicode" if isinstance(error, UnicodeError) else "unreadable value"
+        return [Record({}, line, size, error=RecordError(reason, str(error)))]
