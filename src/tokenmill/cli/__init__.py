@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from tokenmill.cli import asm, tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import log, printable
 
@@ -27,6 +28,8 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(lambda: None)
+    app.add_typer(tokenizer.app, name="tokenizer")
+    app.add_typer(asm.app, name="asm")
     return app
 
 

@@ -1,0 +1,8 @@
+"""Train, merge, extend and compare tokenizers."""
+
+from tokenmill.vocab.comparison import compare
+from tokenmill.vocab.extension import extend
+from tokenmill.vocab.merging import merge
+from tokenmill.vocab.training import train
+
+__all__ = ["compare", "extend", "merge", "train"]

@@ -1,0 +1,131 @@
+"""A tokenizer opened to have tokens added to it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
+from tokenmill.tokenizer.spm_json import CONTROL, USER_DEFINED, added_token, parse_model
+from tokenmill.vocab.sentencepiece_json import sentencepiece_json
+from tokenmill.vocab.specs import Spec, decoding_inner_bytes, is_byte_level, load_spec, merge_pairs
+
+
+class NewToken(NamedTuple):
+    """`token` and `merge` are spelled as in tokenizer.json. A whole character has no merge."""
+
+    token: str
+    merge: tuple[str, str] | None
+    base_ids: list[int]
+
+
+def spec_of(tokenizer: Tokenizer) -> Spec | None:
+    """Its tokenizer.json, converted if need be. A Nano tokenizer has none."""
+    if tokenizer.kind == "sentencepiece":
+        return sentencepiece_json(parse_model(tokenizer.files[SENTENCEPIECE_FILE]))
+    if tokenizer.kind != "json":
+        return None
+    absent: Spec = {"added_tokens": [], "pre_tokenizer": None, "decoder": None}
+    return absent | msgspec.json.decode(tokenizer.files[JSON_FILE], type=Spec)
+
+
+class Base:
+    """`spec` is its tokenizer.json, and `size` the first id that is free."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._content = tokenizer.files.get(SENTENCEPIECE_FILE)
+        if (spec := spec_of(tokenizer)) is None:
+            raise _not_extensible(tokenizer.name)
+        self.spec: Spec = spec
+        self.byte_level = is_byte_level(spec)
+        self.vocab: dict[str, int] = load_spec(spec).get_vocab()
+        self.added = {
+            token["content"]: self.vocab[token["content"]] for token in spec["added_tokens"]
+        }
+        # transformers adds these on loading, so their ids are taken even if no other file has them.
+        for key, token in tokenizer.config.get("added_tokens_decoder", {}).items():
+            if token["content"] not in self.vocab and int(key) >= tokenizer.vocab_size:
+                self.vocab[token["content"]] = self.added[token["content"]] = int(key)
+                special = token.get("special", False)
+                spec["added_tokens"].append(
+                    added_token(int(key), token["content"], special=special)
+                )
+        self.vocab = dict(sorted(self.vocab.items(), key=lambda entry: entry[1]))
+        self.size = max(self.vocab.values()) + 1
+
+    def require_merges(self) -> None:
+        model = self.spec["model"]
+        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if "merges" not in model or marks_words:
+            raise _not_extensible(self.tokenizer.name)
+
+    def spelled_out(self, texts: Iterable[str]) -> dict[str, list[int]]:
+        """The characters in `texts` that have no token, each with the ids it gets instead.
+
+        ASCII is left out where bytes cover it: those are one token already.
+        """
+        if self.byte_level:
+            return {}
+        loaded = load_spec(self.spec)
+        normalize = loaded.normalizer.normalize_str if loaded.normalizer else str
+        seen: set[str] = set()
+        for text in texts:
+            seen.update(normalize(text))
+        fallback = self.spec["model"].get("byte_fallback")
+        return {
+            character: [token.id for token in loaded.model.tokenize(character)]
+            for character in sorted(seen - self.vocab.keys() - {" "})
+            if not (fallback and character.isascii())
+        }
+
+    def extended_spec(self, tokens: Sequence[NewToken], pre_tokenizer: Spec | None) -> Spec:
+        model = self.spec["model"]
+        spec = {
+            **self.spec,
+            "truncation": None,
+            "pre_tokenizer": pre_tokenizer,
+            "model": {
+                **model,
+                # With the added tokens in it, or `tokenizers` would number them after the new ones.
+                "vocab": self.vocab | {new.token: self.size + i for i, new in enumerate(tokens)},
+                "merges": merge_pairs(model) + [list(new.merge) for new in tokens if new.merge],
+            },
+        }
+        if not self.byte_level:
+            spec["decoder"] = decoding_inner_bytes(spec["decoder"], [new.token for new in tokens])
+        return spec
+
+    def sentencepiece_model(self) -> Any:
+        """The SentencePiece model with the same ids, or None if the base has none."""
+        if self._content is None:
+            return None
+        model = parse_model(self._content)
+        by_id = {token_id: token for token, token_id in self.vocab.items()}
+        special = {token["content"] for token in self.spec["added_tokens"] if token["special"]}
+        for token_id in range(len(model.pieces), self.size):
+            piece = by_id.get(token_id, f"<unused{token_id}>")
+            matched = piece in self.added and piece not in special
+            model.pieces.add(piece=piece, type=USER_DEFINED if matched else CONTROL)
+        return model
+
+
+def append_pieces(model: Any, pieces: Iterable[str]) -> None:
+    """Rank new pieces below every old one, in steps that float32 can tell apart."""
+    score = np.float32(min(piece.score for piece in model.pieces))
+    for piece in pieces:
+        score = min(score - np.float32(1), np.nextafter(score, np.float32(-np.inf)))
+        model.pieces.add(piece=piece, score=float(score))
+    model.trainer_spec.vocab_size = len(model.pieces)
+    if hasattr(model, "self_test_data"):  # samples with the old ids, checked on loading
+        model.ClearField("self_test_data")
+
+
+def _not_extensible(name: str) -> TokenmillError:
+    return TokenmillError(
+        f"{name} is not a byte-level or SentencePiece BPE, so it has no merges to continue. "
+        "For a unigram model, use `tokenizer train` and `tokenizer merge`."
+    )
