@@ -100,6 +100,15 @@ class EngineReport(msgspec.Struct):
     checked_bytes: int = 0
     fault: str | None = None
 
+    @classmethod
+    def total(cls, parts: list["EngineReport"]) -> "EngineReport":
+        return cls(
+            " and ".join(sorted({part.name for part in parts if part.text_bytes})) or parts[0].name,
+            sum(part.text_bytes for part in parts),
+            sum(part.checked_bytes for part in parts),
+            next((part.fault for part in parts if part.fault), None),
+        )
+
     @property
     def checked_share(self) -> float:
         return min(self.checked_bytes / self.text_bytes, 1.0) if self.text_bytes else 1.0

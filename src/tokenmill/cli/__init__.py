@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tokenmill.cli import asm, tokenizer
+from tokenmill.cli import asm, datasets, decompile, model, pretrain, tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import log, printable
 
@@ -27,9 +27,17 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(lambda: None)
+    for command in (
+        pretrain.pretrain,
+        datasets.verify,
+        datasets.repack,
+        datasets.mix,
+    ):
+        app.command()(command)
     app.add_typer(tokenizer.app, name="tokenizer")
     app.add_typer(asm.app, name="asm")
+    app.add_typer(model.app, name="model")
+    app.add_typer(decompile.app, name="decompile")
     return app
 
 

@@ -146,6 +146,19 @@ def _local_file(path: str) -> InputFile:
     return InputFile(os.path.normpath(path), location, os.path.getsize(path))
 
 
+def _local_version(file: InputFile, *, by_time: bool) -> str:
+    path = Path(file.location)
+    return f"modified {path.stat().st_mtime_ns}" if by_time else file_checksum(path)
+
+
+def current_version(file: InputFile) -> str | None:
+    """The version that a file has now, taken as its recorded one was; None if it is gone."""
+    if file.is_remote:
+        return find_files(file.location)[0].version
+    by_time = file.version.startswith("modified")
+    return _local_version(file, by_time=by_time) if os.path.isfile(file.location) else None
+
+
 def with_versions(files: Iterable[InputFile], *, preview: bool = False) -> list[InputFile]:
     """Hash each local file. A `preview` of a large corpus goes by modification times instead."""
     from concurrent.futures import ThreadPoolExecutor
@@ -156,9 +169,7 @@ def with_versions(files: Iterable[InputFile], *, preview: bool = False) -> list[
     def versioned(file: InputFile) -> InputFile:
         if file.is_remote:
             return file
-        path = Path(file.location)
-        version = f"modified {path.stat().st_mtime_ns}" if by_time else file_checksum(path)
-        return msgspec.structs.replace(file, version=version)
+        return msgspec.structs.replace(file, version=_local_version(file, by_time=by_time))
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(versioned, files))

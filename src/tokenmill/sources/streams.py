@@ -127,7 +127,7 @@ def _decompressed(stored: io.BufferedReader, file: InputFile) -> Iterator[bytes]
         window = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
         archive = zstd.ZstdFile(stored, options=window)
     elif magic.startswith(b"\xfd7zXZ"):
-        archive = lzma.LZMAFile(stored)
+        archive = lzma.LZMAFile(stored)  # noqa: SIM115
     elif magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
         archive = bz2.BZ2File(stored)
     elif file.is_named_compressed and len(magic) < 10:

@@ -1,0 +1,67 @@
+"""Shuffle a split's documents across the whole corpus, pack them, and write its index."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.permutation import derive_key, scramble
+from tokenmill.prepare.pack import pack
+from tokenmill.store.buckets import Buckets
+from tokenmill.store.manifest import Manifest, ShardInfo, SplitInfo
+from tokenmill.store.tables import ROW_END, SPAN, Table
+from tokenmill.store.writer import checked_file
+
+LONGEST_ROW = 2**31 - 1
+_KEYED_SPAN = np.dtype([("key", "<u8"), ("span", SPAN)])
+
+
+def ordinals(shards: list[ShardInfo], spans: Table) -> Table:
+    """Each document's place in the input, with every repeat counted after the whole of it."""
+    before = np.cumsum([0, *(shard.documents for shard in shards)], dtype=np.uint64)
+    places: Table = before[spans["shard"]] + spans["document"] + spans["copy"] * before[-1]
+    return places
+
+
+class SplitIndexer:
+    """Order depends on the seed and on each document's place in the input, not on the shards."""
+
+    def __init__(self, manifest: Manifest, split: str, scratch: Path, expected: int) -> None:
+        self._manifest, self._split = manifest, split
+        self._buckets = Buckets(scratch, expected)
+        self._key = derive_key("documents", manifest.seed)
+        self.info = SplitInfo()
+
+    def add(self, spans: Table, trained_tokens: int) -> None:
+        entries = np.empty(len(spans), _KEYED_SPAN)
+        entries["key"] = scramble(ordinals(self._manifest.shards, spans), self._key)
+        entries["span"] = spans
+        self._buckets.add(entries)
+        info = self.info
+        info.documents += len(spans)
+        info.tokens += int(spans["length"].sum())
+        info.trained_tokens += trained_tokens
+        info.longest_document = int(spans["length"].max(initial=info.longest_document))
+
+    def write(self, folder: Path) -> None:
+        """Write the split's three tables, and enter them and its counts in the manifest."""
+        manifest, info = self._manifest, self.info
+        with (
+            checked_file(folder, f"{self._split}.order", manifest.files) as order,
+            checked_file(folder, f"{self._split}.spans", manifest.files) as spans,
+            checked_file(folder, f"{self._split}.rows", manifest.files) as rows,
+        ):
+
+            def shuffled() -> Iterator[Table]:
+                for entries in self._buckets.sorted():
+                    order.write(documents := np.ascontiguousarray(entries["span"]))
+                    yield documents
+
+            written = 0
+            for packed in pack(shuffled(), manifest.pack, manifest.seq_len, manifest.seed):
+                spans.write(packed.spans)
+                rows.write((packed.row_ends + written).astype(ROW_END))
+                written += len(packed.spans)
+                info.rows += len(packed.row_ends)
+        info.padding = info.rows * manifest.seq_len - info.tokens
+        manifest.splits[self._split] = info
