@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from tokenmill.jobs.mix import mix as mix
     from tokenmill.jobs.pretrain import pretrain as pretrain
     from tokenmill.jobs.repack import repack as repack
+    from tokenmill.jobs.sft import sft as sft
     from tokenmill.jobs.verify import verify as verify
     from tokenmill.loader import Loader as Loader
+    from tokenmill.report.inspection import inspect as inspect
     from tokenmill.store.dataset import open_dataset as open_dataset
     from tokenmill.tokenizer import Tokenizer as Tokenizer
 
@@ -23,10 +25,12 @@ _HOMES = {
     "Loader": "loader",
     "Tokenizer": "tokenizer",
     "TokenmillError": "errors",
+    "inspect": "report.inspection",
     "mix": "jobs.mix",
     "open_dataset": "store.dataset",
     "pretrain": "jobs.pretrain",
     "repack": "jobs.repack",
+    "sft": "jobs.sft",
     "verify": "jobs.verify",
 }
 _PACKAGES = ("asm", "model", "vocab")

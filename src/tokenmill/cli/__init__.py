@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tokenmill.cli import asm, datasets, decompile, model, pretrain, tokenizer
+from tokenmill.cli import asm, datasets, decompile, inspect, model, pretrain, sft, tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import log, printable
 
@@ -29,6 +29,8 @@ def build_app() -> typer.Typer:
     )
     for command in (
         pretrain.pretrain,
+        sft.sft,
+        inspect.inspect,
         datasets.verify,
         datasets.repack,
         datasets.mix,

@@ -52,9 +52,25 @@ GroupBy = Annotated[
 ]
 Dedup = Annotated[bool, Option("--dedup", help="Drop exact duplicates, keeping the first.")]
 
+Eos = Annotated[
+    str | None,
+    Option(metavar="TOKEN", help="The token that ends a document. Default: the tokenizer's."),
+]
+ParseSpecial = Annotated[
+    bool, Option("--parse-special", help="Let text that spells a special token become it.")
+]
+
 Workers = Annotated[int | None, Option(metavar="N", help="Processes. Default: one per core.")]
 Executor = Annotated[Literal["local", "ray"], Option(help="Where the work runs.")]
 Engine = Annotated[
     Literal["auto", "reference"],
     Option(help="auto: the fastest engine that passes its checks; reference: the library's own."),
+]
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A causal model's hub name or folder.")]
+ModelOrAdapter = Annotated[
+    str, Argument(metavar="MODEL", help="A causal model's hub name or folder, or an adapter.")
+]
+Precision = Annotated[
+    Literal["auto", "bf16", "fp32"], Option(help="auto: bf16 on a GPU that has it, else fp32.")
 ]

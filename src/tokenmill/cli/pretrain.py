@@ -21,13 +21,8 @@ def pretrain(
     group_by: options.GroupBy = None,
     seed: options.Seed = 0,
     dedup: options.Dedup = False,
-    eos: Annotated[
-        str | None,
-        Option(metavar="TOKEN", help="The token that ends a document. Default: the tokenizer's."),
-    ] = None,
-    parse_special: Annotated[
-        bool, Option("--parse-special", help="Let text that spells a special token become it.")
-    ] = False,
+    eos: options.Eos = None,
+    parse_special: options.ParseSpecial = False,
     field: options.Field = None,
     separator: options.Separator = None,
     encoding: options.Encoding = None,

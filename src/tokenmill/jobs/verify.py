@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.jobs.building import Encoder, WriteShard
 from tokenmill.jobs.pretrain import TextEncoder
+from tokenmill.jobs.sft_encoder import SftEncoder
 from tokenmill.progress import progress
 from tokenmill.run.shards import ShardOutput, process_shards
 from tokenmill.run.workspace import Workspace
@@ -18,7 +19,7 @@ from tokenmill.store.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, 
 from tokenmill.store.tables import DOCUMENT, ROW_END, SPAN, map_table, read_chunks, shard_file
 from tokenmill.tokenizer import Tokenizer
 
-_ENCODERS: dict[str, type[Encoder]] = {"pretrain": TextEncoder}
+_ENCODERS: dict[str, type[Encoder]] = {"pretrain": TextEncoder, "sft": SftEncoder}
 _MOST_NAMED = 10
 
 
@@ -43,7 +44,7 @@ def verify(
     folder = Path(dataset)
     manifest = read_manifest(folder)
     size = sum(info.size for info in manifest.files.values())
-    damages = []
+    damages: list[str] = []
     with progress("Checking", size) as advance:
         for name, info in manifest.files.items():
             damages += filter(None, [info.damage(folder / name)])

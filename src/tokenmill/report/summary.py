@@ -20,12 +20,16 @@ def engine_line(name: str, checked_share: float) -> str:
     return f"{name}, {checked_share:.2%} of the text checked against the reference"
 
 
-def dataset_summary(summary: DatasetSummary) -> str:
+def split_table(summary: DatasetSummary) -> list[tuple[object, ...]]:
     splits = [
         (name, split.documents, split.tokens, split.trained_tokens, split.rows, padding)
-        for name, split in summary.splits.items()
+        for name, split in sorted(summary.splits.items())
         for padding in [f"{split.padding / max(split.rows * summary.seq_len, 1):.2%}"]
     ]
+    return [("split", "documents", "tokens", "trained", "rows", "padding"), *splits]
+
+
+def dataset_summary(summary: DatasetSummary) -> str:
     state = " (already finished, so nothing was done)" if summary.reused else ""
     lines = [
         f"Dataset    {summary.output}{state}",
@@ -40,7 +44,7 @@ def dataset_summary(summary: DatasetSummary) -> str:
             if count
         ),
         "",
-        table([("split", "documents", "tokens", "trained", "rows", "padding"), *splits]),
+        table(split_table(summary)),
     ]
     if summary.sources:
         sources = [

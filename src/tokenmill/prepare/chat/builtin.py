@@ -1,0 +1,36 @@
+"""Templates for tokenizers that have none."""
+
+_EXCHANGES = """
+{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
+{%- set exchanges = messages[1:] if messages[0].role == 'system' else messages %}
+{%- if exchanges | rejectattr('role', 'in', ['user', 'assistant']) | list %}
+    {{- raise_exception('This format has only a leading system message, user and assistant.') }}
+{%- endif %}
+"""
+
+BUILTIN_TEMPLATES = {
+    "nano": _EXCHANGES
+    + r"""
+{%- for message in exchanges %}
+    {%- if message.role == 'user' %}
+        {{- '<|instruct_mark|>' + (system + '\n' if system and loop.first else '') }}
+        {{- message.content }}
+    {%- else %}
+        {{- '<|response_mark|>' + message.content + '<|eos|>' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|response_mark|>' }}{% endif %}
+""",
+    "alpaca": _EXCHANGES
+    + r"""
+{{- tokenizer_prefix + (system + '\n\n' if system else '') }}
+{%- for message in exchanges %}
+    {%- if message.role == 'user' %}
+        {{- ('' if loop.first else '\n\n') + '### Instruction:\n' + message.content + '\n\n' }}
+    {%- else %}
+        {{- '### Response:\n' + message.content + eos_token }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}
+""",
+}
