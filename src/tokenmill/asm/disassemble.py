@@ -46,6 +46,11 @@ def disassemble(path: str | Path, *, func0: bool = False, timeout: float = 60) -
     dump = run_program(
         ["objdump", *options, os.path.abspath(path)], timeout=timeout, failure="not disassembled"
     )
+    return listings_in(dump, func0=func0)
+
+
+def listings_in(dump: str, *, func0: bool = False) -> dict[str, str]:
+    """The same from what `objdump --no-show-raw-insn` has printed."""
     listings = _parse(dump)
     if func0:
         return {name: _rename(listing, name) for name, listing in listings.items()}

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tokenmill.cli import asm, datasets, decompile, inspect, model, pretrain, sft, tokenizer
+from tokenmill.cli import asm, datasets, decompile, inspect, model, pretrain, sft, split, tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import log, printable
 
@@ -30,6 +30,7 @@ def build_app() -> typer.Typer:
     for command in (
         pretrain.pretrain,
         sft.sft,
+        split.split,
         inspect.inspect,
         datasets.verify,
         datasets.repack,

@@ -1,0 +1,87 @@
+"""From a folder of C to a decompiler and its score.
+
+    python examples/decompiler.py MODEL C_FOLDER BENCHMARK -o WORK [--instructions FILE]
+
+It extends MODEL's vocabulary with assembly, then trains and merges three LoRA adapters: continued
+pretraining on assembly, instruction tuning, and decompilation. It uses a GPU if there is one.
+The same command again keeps the corpus, the datasets and all training done so far.
+"""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+import tokenmill
+from tokenmill import asm, model, vocab
+from tokenmill.errors import TokenmillError
+from tokenmill.report.decompile import show_decompiled, show_scored
+from tokenmill.report.model import show_resized, show_trained
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="such as deepseek-ai/deepseek-coder-1.3b-base")
+    parser.add_argument("c_folder", type=Path)
+    parser.add_argument("benchmark", type=Path, help="in the format of LLM4Decompile's")
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument(
+        "--instructions", type=Path, default=Path(__file__).with_name("instructions.jsonl")
+    )
+    parser.add_argument("--cflags", default="")
+    parser.add_argument("--new-tokens", type=int, default=1892)
+    parser.add_argument("--seq-len", type=int, default=2048)
+    parser.add_argument("--steps", type=int, help="for each stage; default: one epoch")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--accumulate", type=int, default=8)
+    parser.add_argument("--max-new-tokens", type=int, default=512)
+    parser.add_argument("--workers", type=int)
+    return parser.parse_args()
+
+
+def main(options):
+    work = options.output
+    corpus, tokenizer, answers = work / "corpus.jsonl", work / "tokenizer", work / "answers.jsonl"
+    asm.build(options.c_folder, corpus, cflags=options.cflags, func0=True, workers=options.workers)
+    extension = {"new_tokens": options.new_tokens, "domain": "asm", "overwrite": True}
+    vocab.extend(options.model, [corpus], tokenizer, **extension)
+
+    # All the data comes first, so that a bad file shows before hours of training.
+    rows = {"seq_len": options.seq_len, "pack": "best-fit", "workers": options.workers}
+    tokenmill.pretrain(
+        [corpus], tokenizer, work / "assembly-data", field="asm", group_by="source_file", **rows
+    )
+    tokenmill.sft([options.instructions], tokenizer, work / "instructions-data", **rows)
+    # Real C has many functions that are too long for a row, or that a macro wrote.
+    tokenmill.sft([corpus], tokenizer, work / "decompile-data", max_rejected=0.5, **rows)
+
+    current = work / "resized"
+    print(
+        show_resized(model.resize(options.model, tokenizer, current, start="last", overwrite=True))
+    )
+    for stage in ("assembly", "instructions", "decompile"):
+        adapter = work / f"{stage}-adapter"
+        trained = model.train(
+            current,
+            work / f"{stage}-data",
+            adapter,
+            steps=options.steps,
+            batch_size=options.batch_size,
+            accumulate=options.accumulate,
+            gradient_checkpointing=True,
+        )
+        print(show_trained(trained))
+        current = model.merge(adapter, work / f"{stage}-model", overwrite=True).output
+
+    limits = {"max_new_tokens": options.max_new_tokens, "overwrite": True}
+    print(show_decompiled(asm.decompile(current, options.benchmark, answers, **limits)))
+    print(show_scored(asm.score(options.benchmark, answers, workers=options.workers)))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    try:
+        main(parse_arguments())
+    except TokenmillError as error:
+        sys.exit(f"error: {error}")

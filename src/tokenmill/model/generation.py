@@ -1,0 +1,76 @@
+"""Greedy continuations of many prompts, in batches."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tokenmill.model import loading
+from tokenmill.model.merging import load_for_inference
+
+Ending = Literal["finished", "cut off", "prompt too long"]
+
+
+class Completion(NamedTuple):
+    text: str
+    tokens: int
+    ending: Ending
+
+
+class Generator:
+    def __init__(self, model: str | Path, precision: str = "auto") -> None:
+        self._network, self._tokenizer = load_for_inference(model, precision)
+        configured = self._network.generation_config.eos_token_id
+        stops = [
+            self._tokenizer.eos_id,
+            *(configured if isinstance(configured, list) else [configured]),
+        ]
+        self._stops = [token for token in stops if token is not None]
+
+    def complete(
+        self, prompts: Sequence[str], *, max_new_tokens: int, batch_size: int
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yield each prompt's index and completion, longest prompt first."""
+        encoded = [[*self._tokenizer.prefix_ids, *self._tokenizer.encode(text)] for text in prompts]
+        context = loading.context_length(self._network)
+        order = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
+        done = 0
+        while done < len(order):
+            longest = len(encoded[order[done]])
+            room = min(max_new_tokens, context - longest) if context else max_new_tokens
+            if room < 1:
+                yield order[done], Completion("", 0, "prompt too long")
+                done += 1
+                continue
+            # A prompt short of room goes alone, lest it cut its neighbours' answers short.
+            batch = order[done : done + (batch_size if room == max_new_tokens else 1)]
+            yield from zip(batch, self._generate([encoded[i] for i in batch], room), strict=True)
+            done += len(batch)
+
+    def _generate(self, prompts: list[list[int]], room: int) -> Iterator[Completion]:
+        import torch
+        from transformers import GenerationConfig
+
+        network, width = self._network, max(map(len, prompts))
+        filler = self._stops[0] if self._stops else 0
+        ids = [[filler] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        padding_rows = range(self._tokenizer.vocab_size, len(network.get_input_embeddings().weight))
+        # Replaced, not overridden: a model's own settings may sample or penalise repetition.
+        network.generation_config = GenerationConfig(
+            do_sample=False,
+            max_new_tokens=room,
+            eos_token_id=self._stops or None,
+            pad_token_id=filler,
+            suppress_tokens=list(padding_rows) or None,
+            use_cache=True,
+        )
+        generated = network.generate(
+            input_ids=torch.tensor(ids, device=network.device),
+            attention_mask=torch.tensor(mask, device=network.device),
+        )
+        for prompt, new in zip(prompts, generated[:, width:].tolist(), strict=True):
+            end = next((place for place, token in enumerate(new) if token in self._stops), None)
+            # Decoded after the prompt's last token, since some decoders strip a leading space.
+            lead = self._tokenizer.decode(prompt[-1:])
+            text = self._tokenizer.decode(prompt[-1:] + new[:end]).removeprefix(lead)
+            yield Completion(text, len(new[:end]), "cut off" if end is None else "finished")

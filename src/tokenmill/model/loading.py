@@ -1,0 +1,166 @@
+"""Load a model or an adapter with its tokenizer, and save one. No remote code runs."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from tokenmill.atomic import atomic_folder
+from tokenmill.errors import TokenmillError, require_choice, require_extra
+from tokenmill.tokenizer import Tokenizer
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_FILES = (
+    ADAPTER_CONFIG,
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "chat_template.jinja",
+    "extension.json",
+    "tokenizer.json",
+    "tokenizer.model",
+)
+
+
+def require_training_libraries() -> None:
+    require_extra("train", "torch", "transformers", "peft", "accelerate")
+
+
+def is_adapter(name: str | Path) -> bool:
+    return Path(name, ADAPTER_CONFIG).is_file()
+
+
+def base_of(adapter: str | Path) -> str:
+    """The name of the model that `adapter` was trained on."""
+    with explained(adapter):
+        base = json.loads(Path(adapter, ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+    if not base or (os.path.isabs(base) and not os.path.isdir(base)):
+        raise TokenmillError(
+            f"The base model of {adapter} is not at {base!r}. Say where it is now: "
+            f"tokenmill model merge {adapter} --base MODEL -o DIR"
+        )
+    return str(base)
+
+
+def use_bf16(precision: str) -> bool:
+    """`auto` leaves a CPU in fp32: without bf16 instructions, bf16 is many times slower."""
+    import torch
+
+    require_choice("--precision", precision, get_args(Precision))
+    if precision == "auto":
+        return bool(torch.cuda.is_available() and torch.cuda.is_bf16_supported(False))
+    return precision == "bf16"
+
+
+def best_device() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def context_length(network: Any) -> int | None:
+    length = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+@contextmanager
+def explained(name: str | Path) -> Iterator[None]:
+    """Turn the libraries' many ways of failing to load `name` into one message."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise TokenmillError(
+            f"Cannot load the model {name}: {cause}\nGive the hub name or the folder of a causal "
+            "language model that transformers loads without remote code."
+        ) from error
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    were_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_on:
+            logging.enable_progress_bar()
+
+
+def load_tokenizer(model: str | Path) -> Tokenizer:
+    if Path(model).is_file():
+        raise TokenmillError(f"{model} is a file. Give the model's folder, or its hub name.")
+    return Tokenizer.load(model)
+
+
+def load_network(name: str | Path, dtype: str) -> Any:
+    """A whole model, on the CPU. `dtype` is torch's name for one, or `auto` for the stored one."""
+    from transformers import AutoModelForCausalLM
+
+    if is_adapter(name):
+        raise TokenmillError(
+            f"{name} is an adapter, not a whole model. First run: "
+            f"tokenmill model merge {name} -o DIR"
+        )
+    # An adapter records this name, and must find its base from any working directory.
+    source = str(Path(name).resolve() if Path(name).is_dir() else name)
+    with explained(name), no_progress_bars():
+        network, loaded = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(loaded["missing_keys"]):
+        raise TokenmillError(
+            f"{name} lacks {len(missing)} of a causal language model's weights, such as "
+            f"{missing[0]}. Give a complete model."
+        )
+    return network
+
+
+def require_rows_for(network: Any, tokenizer: Tokenizer, name: str | Path) -> None:
+    rows = network.get_input_embeddings().weight.shape[0]
+    if rows < tokenizer.vocab_size:
+        raise TokenmillError(
+            f"{name} has {rows:,} embedding rows for {tokenizer.vocab_size:,} tokens. "
+            "Run tokenmill model resize on the model with its original tokenizer."
+        )
+
+
+def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    with no_progress_bars():
+        network.save_pretrained(folder)
+    tokenizer.save(folder)
+
+
+@contextmanager
+def model_folder(output: str | Path, *, overwrite: bool, source: str | Path) -> Iterator[Path]:
+    """A folder that receives a model whole or not at all, and never replaces its `source`."""
+    output = Path(output)
+    require_apart(output, source)
+    with atomic_folder(output, overwrite=overwrite) as folder:
+        yield folder
+        remove_model_files(output)
+
+
+def require_apart(output: Path, *sources: str | Path) -> None:
+    if any(output.resolve() == Path(source).resolve() for source in sources):
+        raise TokenmillError(f"{output} is an input of this command. Give -o another folder.")
+
+
+def remove_model_files(folder: Path) -> None:
+    """Loaders would take an earlier model's leftover files for part of the new one."""
+    for pattern in _MODEL_FILES:
+        for file in folder.glob(pattern):
+            file.unlink()

@@ -1,0 +1,100 @@
+"""`model merge`: fold an adapter into its base."""
+
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import msgspec
+
+from tokenmill.errors import TokenmillError, require_choice
+from tokenmill.model import loading, rows
+from tokenmill.tokenizer import Tokenizer
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class Merged(msgspec.Struct):
+    output: str
+    base: str
+    parameters: int
+    rows: int
+    dtype: str
+
+
+def merge(
+    adapter: str | Path,
+    output: str | Path,
+    *,
+    base: str | Path | None = None,
+    dtype: Dtype = "float32",
+    overwrite: bool = False,
+) -> Merged:
+    """Write `adapter` and its base as one plain safetensors model, with the adapter's tokenizer.
+
+    `base` replaces the base that the adapter names. One with too few rows is resized first.
+    The default `dtype` is exact; 16 bits halve the size and round small updates away.
+    """
+    loading.require_training_libraries()
+    require_choice("--dtype", dtype, get_args(Dtype))
+    if not loading.is_adapter(adapter):
+        raise TokenmillError(
+            f"{adapter} has no {loading.ADAPTER_CONFIG}. Give the folder of a finished "
+            "tokenmill model train; with --tune full, that is a whole model and needs no merge."
+        )
+    import torch
+
+    base = base or loading.base_of(adapter)
+    loading.require_apart(Path(output), base)
+    with loading.model_folder(output, overwrite=overwrite, source=adapter) as folder:
+        network, tokenizer = _load_merged(adapter, base)
+        loading.save_model(network.to(getattr(torch, dtype)), tokenizer, folder)
+    row_count = network.get_input_embeddings().weight.shape[0]
+    return Merged(str(output), str(base), network.num_parameters(), row_count, dtype)
+
+
+def load_for_inference(model: str | Path, precision: str) -> tuple[Any, Tokenizer]:
+    """A model, or an adapter merged in memory, on the best device there is."""
+    loading.require_training_libraries()
+    import torch
+
+    dtype = "bfloat16" if loading.use_bf16(precision) else "float32"
+    if loading.is_adapter(model):
+        network, tokenizer = _load_merged(model, loading.base_of(model))
+        for parameter in network.parameters():  # Not buffers: rotary frequencies need all 32 bits.
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+    else:
+        tokenizer, network = loading.load_tokenizer(model), loading.load_network(model, dtype)
+        loading.require_rows_for(network, tokenizer, model)
+    return network.to(loading.best_device()).eval(), tokenizer
+
+
+def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]:
+    from peft import PeftModel
+
+    tokenizer = original = loading.load_tokenizer(base)
+    if any(Path(adapter).glob("tokenizer*")):
+        tokenizer = Tokenizer.load(adapter)
+        rows.require_extends(original, tokenizer)
+    network = loading.load_network(base, "float32")
+    rows.add_rows(network, original, tokenizer)
+    with loading.explained(adapter):
+        rows.grow(network, _stored_rows(adapter, network))
+        merged = PeftModel.from_pretrained(network, str(adapter)).merge_and_unload(safe_merge=True)
+    # Saving keeps only one of two matrices that the configuration calls tied.
+    inputs, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if getattr(merged.config, "tie_word_embeddings", False):
+        if inputs.weight.equal(head.weight):
+            head.weight = inputs.weight
+        else:
+            rows.untie(merged)
+    return merged, tokenizer
+
+
+def _stored_rows(adapter: str | Path, network: Any) -> int:
+    """The height of the embedding matrix in the adapter, which may be padded; 0 if it has none."""
+    from safetensors import safe_open
+
+    suffix = rows.name_of(network, network.get_input_embeddings()) + ".weight"
+    with safe_open(Path(adapter, "adapter_model.safetensors"), "pt") as weights:
+        names = weights.keys()
+        stored = (name for name in names if name.replace(".base_layer", "").endswith(suffix))
+        return max((weights.get_slice(name).get_shape()[0] for name in stored), default=0)

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from tiny_models import make_network
+
+from tokenmill.model import Collator, TorchDataset
+
+
+@pytest.fixture(scope="module")
+def rows(dataset):
+    every = TorchDataset(dataset)
+    return [every[index] for index in range(len(every)) if len(every[index].lengths) > 1][:4]
+
+
+def largest_gap(network, rows, **changes):
+    """Between each document's logits in its packed row and its logits alone."""
+    gaps = []
+    with torch.no_grad():
+        packed = network(**Collator()(rows) | changes).logits
+        for row, logits in zip(rows, packed, strict=True):
+            ends = np.cumsum(row.lengths)
+            for start, end in zip(ends - row.lengths, ends, strict=True):
+                alone = network(input_ids=torch.tensor([row.ids[start:end].tolist()])).logits[0]
+                gaps.append((logits[start:end] - alone).abs().max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_each_document_has_the_logits_that_it_has_alone(rows, family, attention):
+    network = make_network(family=family, attn_implementation=attention)
+    ones = torch.ones_like(Collator()(rows)["input_ids"])
+    assert largest_gap(network, rows) < 1e-4
+    assert largest_gap(network, rows, attention_mask=ones) > 0.01
+    assert largest_gap(network, rows, use_cache=True) > 0.01
+    assert largest_gap(network, rows, position_ids=None) > 0.01
+
+
+def test_changing_the_first_document_leaves_the_second_alone(rows):
+    network, batch = make_network(), Collator()(rows[:1])
+    first = int(rows[0].lengths[0])
+    with torch.no_grad():
+        before = network(**batch).logits[0]
+        batch["input_ids"][0, :first] += 1
+        after = network(**batch).logits[0]
+    assert torch.equal(before[first:], after[first:])
+    assert not torch.allclose(before[:first], after[:first], atol=0.01)
+
+
+def test_flash_attention_arguments_are_those_of_transformers_own_collator(rows):
+    documents = [
+        {"input_ids": piece.tolist()}
+        for row in rows
+        for piece in np.split(row.ids, np.cumsum(row.lengths))
+        if len(piece)
+    ]
+    expected = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    batch = Collator(flash_attention=True)(rows)
+    for name in expected.keys() - {"labels"}:
+        torch.testing.assert_close(batch[name], expected[name])
+
+
+def test_a_data_loader_with_workers_gives_the_same_batches(dataset):
+    def batches(**options):
+        rows = TorchDataset(dataset)
+        return list(torch.utils.data.DataLoader(rows, 4, collate_fn=Collator(), **options))
+
+    torch.testing.assert_close(batches(num_workers=1), batches())
+
+
+def test_a_stock_trainer_learns_from_them(tmp_path, dataset):
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=5, learning_rate=1e-2, save_strategy="no", use_cpu=True
+    )
+    trainer = transformers.Trainer(
+        make_network(), arguments, Collator(), TorchDataset(dataset), TorchDataset(dataset, "val")
+    )
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.5

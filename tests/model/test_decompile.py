@@ -1,0 +1,118 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+import transformers
+from helpers import read_jsonl, write_jsonl
+from tiny_models import load, make_model
+
+import tokenmill
+from tokenmill import asm, model
+from tokenmill.asm.disassemble import disassemble
+from tokenmill.errors import TokenmillError
+from tokenmill.model.generation import Generator
+
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+PAIRS = {"<f>:\nneg\nret": "int f(int a){return -a;}", "<g>:\ninc\nnop\nnop\nret": "int g();"}
+
+
+@pytest.fixture(scope="module")
+def decompiler(tmp_path_factory, base):
+    """Knows PAIRS by heart, from `asm build` records."""
+    folder = tmp_path_factory.mktemp("decompiler")
+    records = (
+        {"name": "f", "source_file": "f.c", "opt": "O0", "asm": listing + "\n", "c": c}
+        for listing, c in PAIRS.items()
+    )
+    corpus = write_jsonl(folder / "corpus.jsonl", records)
+    tokenmill.sft([corpus], base, folder / "data", seq_len=128, val=0, workers=1)
+    options = {"tune": "full", "steps": 120, "learning_rate": 1e-2, "save_every": 1000}
+    return model.train(base, folder / "data", folder / "model", **options).output
+
+
+def test_a_trained_model_gives_back_what_sft_taught_it(tmp_path, decompiler):
+    tasks = [
+        {"task_id": number, "type": "O2", "input_asm_prompt": listing + "\n"}
+        for number, listing in enumerate(PAIRS)
+    ]
+    (tmp_path / "benchmark.json").write_text(json.dumps(tasks, indent=2))
+    done = asm.decompile(decompiler, tmp_path / "benchmark.json", tmp_path / "answers.jsonl")
+    answers = read_jsonl(tmp_path / "answers.jsonl")
+    assert [(answer["task_id"], answer["type"]) for answer in answers] == [(0, "O2"), (1, "O2")]
+    assert [answer["c"].strip() for answer in answers] == list(PAIRS.values())
+    assert done.endings == {"finished": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_listing_of_several_functions_becomes_c(tmp_path, decompiler, encoding):
+    listing = tmp_path / "listing.s"
+    listing.write_bytes("\n\n".join(PAIRS).replace("\n", " \r\n").encode(encoding))
+    asm.decompile(decompiler, listing, tmp_path / "all.c")
+    asm.decompile(decompiler, listing, tmp_path / "one.c", function="g")
+    assert (tmp_path / "all.c").read_text() == "\n\n".join(PAIRS.values()) + "\n"
+    assert (tmp_path / "one.c").read_text() == "int g();\n"
+
+
+def test_batches_give_the_greedy_text_of_each_prompt_alone(tmp_path):
+    folder = make_model(tmp_path / "model", rows=320, tied=False)
+    sampling = transformers.GenerationConfig(do_sample=True, repetition_penalty=9.0)
+    sampling.save_pretrained(folder)
+    prompts = ["a", "push %rbp\nmov %rsp,%rbp\n", "ret\n"]
+    batched = dict(Generator(folder).complete(prompts, max_new_tokens=8, batch_size=3))
+    network, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    for index, prompt in enumerate(prompts):
+        ids = tokenizer.encode(prompt)
+        for _ in range(8):
+            ids.append(int(network(input_ids=torch.tensor([ids])).logits[0, -1, :256].argmax()))
+        assert batched[index] == (tokenizer.decode(ids[-8:]), 8, "cut off")
+
+
+def test_a_prompt_never_overruns_the_context(tmp_path):
+    generator = Generator(make_model(tmp_path / "model", family="gpt2", context=16))
+    done = dict(generator.complete(["x" * 16, "x" * 13, "x"], max_new_tokens=6, batch_size=8))
+    assert done[0] == ("", 0, "prompt too long")
+    assert (done[1].tokens, done[2].tokens) == (3, 6)
+
+
+@needs_gcc
+@pytest.mark.parametrize("form", ["object", "binary", "objdump"])
+def test_functions_of_compiled_code(tmp_path, base, monkeypatch, form):
+    source, compiled = tmp_path / "two.c", tmp_path / "two"
+    source.write_text("int twice(int a) { return 2 * a; }\nint main(void) { return twice(0); }")
+    subprocess.run(["gcc", *["-c"] * (form != "binary"), source, "-o", compiled], check=True)
+    if form == "objdump":
+        compiled = tmp_path / "two.txt"
+        compiled.write_bytes(subprocess.check_output(["objdump", "-d", tmp_path / "two"]))
+    prompts, complete = [], Generator.complete
+
+    def overhear(self, given, **options):
+        prompts.extend(given)
+        return complete(self, given, **options)
+
+    monkeypatch.setattr(Generator, "complete", overhear)
+    answers, options = tmp_path / "answers.jsonl", {"max_new_tokens": 2, "overwrite": True}
+    asm.decompile(base, compiled, answers, **options)
+    assert [answer["name"] for answer in read_jsonl(answers)] == ["twice", "main"]
+    asm.decompile(base, compiled, answers, function=["twice"], func0=True, **options)
+    listing = disassemble(tmp_path / "two", func0=True)["twice"]
+    assert prompts[2:] == [f"# This is the assembly code:\n{listing}# What is the source code?\n"]
+    with pytest.raises(TokenmillError, match="one of: twice, main"):
+        asm.decompile(base, compiled, answers, function="thrice", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut.o", b"\x7fELF\x02\x01", "not disassembled"),
+        ("other.jsonl", b'{"body": "ret"}\n', "line 1.*input_asm_prompt"),
+        ("blank.s", b"\n\n", "no functions|empty"),
+    ],
+)
+def test_unusable_input_is_refused(tmp_path, base, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TokenmillError, match=message):
+        asm.decompile(base, tmp_path / name, tmp_path / "answers.jsonl")
+    assert not (tmp_path / "answers.jsonl").exists()

@@ -1,0 +1,164 @@
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import write_jsonl
+from safetensors.torch import load_file
+from tiny_models import load, make_dataset, make_model, make_tokenizer
+
+import tokenmill
+from tokenmill import model
+from tokenmill.errors import TokenmillError
+
+STEADY = {"steps": 4, "learning_rate": 1e-2, "lora_dropout": 0.0}
+
+
+class Interrupt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+def weights(folder):
+    return load_file(next(folder.glob("*model.safetensors")))
+
+
+def test_loss_is_that_of_each_answer_alone(tmp_path, base):
+    pairs = ({"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(40))
+    data = tmp_path / "data"
+    options = {"seq_len": 48, "pack": "best-fit", "val": 0.4, "workers": 1}
+    tokenmill.sft([write_jsonl(tmp_path / "sums.jsonl", pairs)], base, data, **options)
+
+    done = model.train(base, data, tmp_path / "out", batch_size=16, **STEADY)
+
+    network, losses, rows = load(base), [], tokenmill.open_dataset(data, "val")
+    for row in (rows[index] for index in range(len(rows))):
+        ends = np.cumsum(row.lengths)
+        for start, end in zip(ends - row.lengths, ends, strict=True):
+            ids = torch.tensor(row.ids[start:end].tolist())
+            logits = network(input_ids=ids[None]).logits[0, :-1]
+            each = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
+            losses += each[row.loss_mask[start + 1 : end].tolist()].tolist()
+    assert len(rows[0].lengths) > 1 and not rows[0].loss_mask[:5].any()
+    assert done.val_loss_before == pytest.approx(np.mean(losses), abs=1e-4)
+    assert done.val_loss < done.val_loss_before
+    assert ElementTree.parse(tmp_path / "out" / "loss.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 2, "accumulate": 2}, {"gradient_checkpointing": True}]
+)
+def test_ways_to_save_memory_give_the_same_weights(tmp_path, base, dataset, options):
+    model.train(base, dataset, tmp_path / "plain", **STEADY)
+    model.train(base, dataset, tmp_path / "other", **STEADY, **options)
+    torch.testing.assert_close(
+        weights(tmp_path / "other"), weights(tmp_path / "plain"), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("tune", ["lora", "embeddings", "full"])
+def test_bf16_learns_and_keeps_what_it_trains_in_32_bits(tmp_path, base, dataset, tune):
+    done = model.train(base, dataset, tmp_path / "out", tune=tune, precision="bf16", **STEADY)
+    assert done.val_loss < done.val_loss_before - 0.1
+    assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, base, tune):
+    model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "wide")
+    inputs = (tmp_path / "wide", make_dataset(tmp_path / "data", tmp_path / "more"))
+    options = {"tune": tune, "steps": 9, "save_every": 2, "learning_rate": 1e-2, "batch_size": 12}
+    whole = model.train(*inputs, tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        model.train(*inputs, tmp_path / "out", callbacks=[Interrupt(7)], **options)
+    # As a kill in the middle of the last save leaves it.
+    (tmp_path / "out/checkpoints/checkpoint-6/trainer_state.json").write_text('{"glob')
+
+    resumed = model.train(*inputs, tmp_path / "out", **options)
+
+    assert (resumed.resumed_from_step, resumed.steps) == (4, 9)
+    assert (resumed.val_loss_before, resumed.val_loss) == (whole.val_loss_before, whole.val_loss)
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"))
+    assert not (tmp_path / "out" / "checkpoints").exists()
+
+
+def test_a_finished_run_stays_and_another_needs_overwrite(tmp_path, base, dataset):
+    out = tmp_path / "out"
+    first = model.train(base, dataset, out, **STEADY)
+    again = model.train(base, dataset, out, overwrite=True, callbacks=[Interrupt(0)], **STEADY)
+    assert again == first
+    with pytest.raises(TokenmillError, match=r"differs in tune.*--overwrite"):
+        model.train(base, dataset, out, tune="full", **STEADY)
+    with pytest.raises(TokenmillError, match="differs in dataset"):
+        model.train(base, make_dataset(tmp_path / "other", base, seed=1), out, **STEADY)
+    with pytest.raises(TokenmillError, match="differs in model"):
+        model.train(make_model(tmp_path / "untied", tied=False), dataset, out, **STEADY)
+    model.train(base, dataset, out, tune="full", overwrite=True, **STEADY)
+    assert [file.name for file in out.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_an_epoch_sees_every_row_once(tmp_path, base):
+    data = make_dataset(tmp_path / "data", base, val=0)
+    done = model.train(base, data, tmp_path / "out", batch_size=3, accumulate=2)
+    assert done.steps == -(-len(tokenmill.open_dataset(data, "train")) // 6)
+    assert done.val_loss is None
+
+
+def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, base, dataset):
+    alone = model.train(base, dataset, tmp_path / "one", batch_size=4, **STEADY)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launch += ["--local-addr=127.0.0.1", "-m", "tokenmill", "model", "train", base, dataset]
+    options = "--batch-size 2 --steps 4 --learning-rate 1e-2 --lora-dropout 0 --save-every 2 --json"
+    done = subprocess.run(
+        [*launch, "-o", tmp_path / "two", *options.split()],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["processes"] == 2
+    assert summary["train_loss"] == pytest.approx(alone.train_loss, abs=1e-3)
+    torch.testing.assert_close(
+        weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("family", "warns"), [("llama", False), ("mamba", True)])
+def test_a_model_that_mixes_documents_is_warned_of(tmp_path, dataset, caplog, family, warns):
+    base = make_model(tmp_path / "base", family=family)
+    model.train(base, dataset, tmp_path / "out", tune="full", steps=1, val_rows=0)
+    assert ("see those before it" in caplog.text) == warns
+
+
+def test_a_run_that_diverges_stops_without_a_result(tmp_path, base, dataset):
+    with pytest.raises(TokenmillError, match="Lower --learning-rate"):
+        model.train(base, dataset, tmp_path / "out", tune="full", steps=5, learning_rate=1e30)
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("made", "options", "message"),
+    [
+        ({"tokens": 260}, {}, "made with another tokenizer"),
+        ({"context": 16}, {}, "repack DATASET -o DIR --seq-len 16"),
+        ({"rows": 200}, {}, "200 embedding rows for 256 tokens"),
+        ({}, {"tune": "rows"}, "this model has none"),
+        ({}, {"batch_size": 0}, "--batch-size must be at least 1"),
+        ({}, {"precision": "fp8"}, "--precision must be one of"),
+    ],
+)
+def test_refusals_come_before_any_output(tmp_path, dataset, made, options, message):
+    with pytest.raises(TokenmillError, match=message):
+        model.train(make_model(tmp_path / "base", **made), dataset, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
