@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tokenmill.jobs.pretrain import pretrain as pretrain
     from tokenmill.jobs.repack import repack as repack
     from tokenmill.jobs.sft import sft as sft
+    from tokenmill.jobs.split import split as split
+    from tokenmill.jobs.split import split_text as split_text
     from tokenmill.jobs.verify import verify as verify
     from tokenmill.loader import Loader as Loader
     from tokenmill.report.inspection import inspect as inspect
@@ -31,6 +33,8 @@ _HOMES = {
     "pretrain": "jobs.pretrain",
     "repack": "jobs.repack",
     "sft": "jobs.sft",
+    "split": "jobs.split",
+    "split_text": "jobs.split",
     "verify": "jobs.verify",
 }
 _PACKAGES = ("asm", "model", "vocab")

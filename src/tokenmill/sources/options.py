@@ -8,16 +8,21 @@ from tokenmill.errors import RecordError, TokenmillError
 
 LARGEST_RECORD = 512 * 2**20
 DEEPEST_NESTING = 200
+HUGE_DOCUMENT = 4 * 2**20
 
 
 class ReadOptions(msgspec.Struct, frozen=True):
-    """`columns` spares decoding the rest of a Parquet file; plain text goes under `text_field`."""
+    """`columns` spares decoding the rest of a Parquet file; plain text goes under `text_field`.
+
+    A plain text document of more than `huge_document` bytes is read in sections.
+    """
 
     text_field: str = "text"
     separator: str | None = None
     encoding: str | None = None
     columns: tuple[str, ...] | None = None
     limit: int | None = None
+    huge_document: int = HUGE_DOCUMENT
 
     def __post_init__(self) -> None:
         if self.separator == "":

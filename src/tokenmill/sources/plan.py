@@ -81,7 +81,7 @@ def _starts(file: InputFile, options: ReadOptions, shard_bytes: int) -> list[tup
         elif layout == "json-lines":
             starts = range(0, size, shard_bytes)
         elif layout == "text" and not (options.separator and file.is_remote):
-            return text_starts(stream, size, options.separator, shard_bytes)
+            return text_starts(stream, size, options, shard_bytes)
         elif file.is_remote:
             pass  # finding where its records begin would mean downloading it twice
         elif layout == "csv":

@@ -13,7 +13,6 @@ from tokenmill.sources.streams import Stream
 
 CanCut = Callable[[str, str], bool]
 
-HUGE_DOCUMENT = 4 * 2**20
 SECTION = 32 * 2**10
 CONTEXT = 512
 # Without a usable line end, a section still ends on a multiple of this.
@@ -36,8 +35,8 @@ class _Window:
 
     def __init__(self, stream: Stream, start: int, separator: str | None) -> None:
         if start:
-            stream.bytes.seek(stream.origin + start)
-        self._read = stream.bytes.read
+            stream.reader.seek(stream.origin + start)
+        self._read = stream.reader.read
         self._pattern = separator_pattern(separator) if separator else None
         self._margin = 2 * len((separator or "").encode("utf-8", "surrogateescape"))
         self._buffer = bytearray()
@@ -77,15 +76,15 @@ class _Window:
 
 
 def text_starts(
-    stream: Stream, size: int, separator: str | None, step: int
+    stream: Stream, size: int, options: ReadOptions, step: int
 ) -> list[tuple[int, bool]]:
     """Where shards begin, about `step` apart, and whether that is inside a huge document."""
     step = max(step // SECTION, 1) * SECTION
-    starts = [(0, False)]
+    starts, separator = [(0, False)], options.separator
     for start, end in _document_ranges(stream, separator) if separator else [(0, size)]:
         if start >= starts[-1][0] + step:
             starts.append((start, False))
-        if end - start > HUGE_DOCUMENT:
+        if end - start > options.huge_document:
             first = (start // SECTION) * SECTION + SECTION + step
             starts += [(cut, True) for cut in range(first, end - SECTION, step)]
     return starts
@@ -115,7 +114,8 @@ def read_text(
     if inside:  # the text up to the first cut belongs to the shard before
         cut, position, context = _section_end(window, start - 2 * CONTEXT, start, b"", can_cut)
     while position is not None and (end is None or position < end):
-        found = None if context else window.document_end(position, position + HUGE_DOCUMENT + 1)
+        whole_before = position + options.huge_document + 1
+        found = None if context else window.document_end(position, whole_before)
         if found:
             (cut, following), next_context = found, b""
         else:
