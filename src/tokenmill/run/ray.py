@@ -3,8 +3,11 @@
 import logging
 import os
 import pickle
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError, WorkerDied
@@ -15,11 +18,13 @@ _LEAST_IN_FLIGHT = 64
 _last_body: dict[str, Any] = {}
 
 
-def _run(body_reference: list[Any], task: bytes) -> tuple[Any, int, Exception | None]:
+def _run(
+    body_reference: list[Any], task: bytes, environment: dict[str, str]
+) -> tuple[Any, int, Exception | None]:
     """The reference comes in a list so that Ray does not fetch the body for every task."""
     import ray
 
-    os.environ.update(thread_limits(1))
+    os.environ.update(environment)
     amounts: list[int] = []
     try:
         if (key := body_reference[0].hex()) not in _last_body:
@@ -31,22 +36,39 @@ def _run(body_reference: list[Any], task: bytes) -> tuple[Any, int, Exception | 
 
 
 @contextmanager
-def _cluster() -> Iterator[Any]:
-    """Use the caller's connection, else RAY_ADDRESS or a running cluster, else a private one."""
+def _cluster() -> Iterator[tuple[Any, dict[str, str]]]:
+    """Yield Ray, and the environment for its tasks.
+
+    The caller's connection comes first, then RAY_ADDRESS or `ray start`, then a private cluster.
+    """
+    started = Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray", "ray_current_cluster")
+    private = os.environ.get("RAY_ADDRESS") in (None, "") and not started.exists()
+    if private and "ray" not in sys.modules:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # means: bind to loopback
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
+    environment = thread_limits(1)
     if ray.is_initialized():
-        yield ray
+        yield ray, environment
         return
-    try:
-        ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
-    except ConnectionError as error:
-        raise TokenmillError(f"Cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from None
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
+    with tempfile.TemporaryDirectory() as empty_home:
+        home = str(Path.home())
+        if private:
+            # Even with usage statistics off, a head node asks cloud metadata servers where it is,
+            # unless it finds this file in its home folder.
+            Path(empty_home, "ray_bootstrap_config.yaml").write_text("{}")
+            os.environ["HOME"], environment["HOME"] = empty_home, home
+        try:
+            ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+        except ConnectionError as error:
+            raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
+        finally:
+            os.environ["HOME"] = home
+        try:
+            yield ray, environment
+        finally:
+            ray.shutdown()
 
 
 def run_on_ray(
@@ -55,7 +77,7 @@ def run_on_ray(
     workers: int | None,
     on_progress: Advance,
 ) -> Iterator[tuple[int, Any]]:
-    with _cluster() as ray:
+    with _cluster() as (ray, environment):
         remote = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(_run)
         body_reference = [ray.put(pickle.dumps(body))]
         waiting = list(reversed(range(len(tasks))))
@@ -66,7 +88,8 @@ def run_on_ray(
             while waiting or running:
                 while waiting and len(running) < most:
                     index = waiting.pop()
-                    running[remote.remote(body_reference, pickle.dumps(tasks[index]))] = index
+                    task = pickle.dumps(tasks[index])
+                    running[remote.remote(body_reference, task, environment)] = index
                 [finished], _ = ray.wait(list(running))
                 index = running.pop(finished)
                 try:
