@@ -82,8 +82,8 @@ def build(
         "--only": xxhash.xxh3_128_hexdigest(json.dumps(names).encode()) if only else None,
         "--cflags": [flag.removeprefix(str(root)) for flag in flags],
         "--opt": toolchain.levels,
-        "--func0": func0,
-        "--timeout": timeout,
+        "--func0": bool(func0),
+        "--timeout": float(timeout),
         "the compiler": _version(compiler),
         "objdump": _version("objdump"),
     }

@@ -14,7 +14,8 @@ from tokenmill.sources.files import Inputs
 
 # A heading, or the bytes of a long instruction that objdump wrapped onto a line of their own.
 _NOT_AN_INSTRUCTION = re.compile(
-    r"(?:[0-9a-f]+ )?<.*>:|(?:[0-9a-f]{2} ?)+|\.\.\.|Disassembly of section .*|.*: +file format .*|"
+    r"(?:[0-9a-f]+ )?<.*>:|[0-9a-f]{2}(?: [0-9a-f]{2})*|\.\.\."
+    r"|Disassembly of section .*|.*: +file format .*|"
 )
 
 

@@ -146,7 +146,7 @@ def compare(
     ] = None,
     words: Annotated[
         list[str] | None,
-        Option("--word", metavar="TEXT", help="Show how TEXT is cut. Repeatable."),
+        Option("--word", metavar="TEXT", help=r"Show how TEXT is cut; \n ends a line. Repeatable."),
     ] = None,
     html: options.Html = None,
     field: options.Field = None,
@@ -159,6 +159,8 @@ def compare(
     """Put tokenizers side by side on a corpus."""
     from tokenmill.report.comparison import show_comparison, write_comparison
     from tokenmill.vocab import compare
+
+    words = [word.replace("\\n", "\n") for word in words or []]
 
     @wraps(compare)
     def compare_and_draw(**arguments: Any) -> Any:

@@ -86,7 +86,8 @@ class Learner:
     def _remaining(self, left: int, right: int) -> Positions:
         places = self._places.pop((left, right))
         places = places[self._symbols[places] == left]
-        return places.compress(self._symbols[self._after[places]] == right)
+        intact: Positions = places[self._symbols[self._after[places]] == right]
+        return intact
 
     def _without_overlaps(self, places: Positions) -> Positions:
         """In a run of one symbol, pairs are taken from the left."""

@@ -15,12 +15,23 @@ _BARE = (
 
 LINE_PATTERN = rf"(?:{_PREFIX}(?:[a-z][a-z0-9]{{1,15}} +(?:{_OPERANDS}|{_TARGET})|{_BARE}) *)"
 
-# A SentencePiece model has no gate, so each new token has to hold something that prose and C
-# do not: a register, the padding before an operand, or a word that only objdump prints.
+# A SentencePiece model has no gate, so each new token has to hold something that prose and code
+# do not. Tokens grow a pair at a time, so the shorter these are, the more can be learnt.
 TELLTALE = re.compile(
-    r"%(?:r[a-ds0-9i]|e[a-ds]|[xyz]m|[a-d][lh]\b(?<!%dl)|fs:)"
-    r"|r[bs]p|r[bcd]x|e[a-d]x|[xyz]mm"
-    r"|  [%$]|[a-z]  +-?0x|\$0x|x[0-9a-f]+\(%|[0-9]\(%|[0-9)],%|\(,%"
-    r"|<func|func0|\+0x|@plt|[0-9a-f]>\n"
-    r"|endbr|cltq|cqto|jmp|jn[esp]|j[lgba]e|cmov|nop[lw]|pxor|mov[lqbwsz]|cmp[lqbw]|cvt"
+    r"""
+    # registers
+    %(?:r[a-ds0-9i]|e[a-ds]|[xyz]m|fs:) | r[bs]p | r[bcd]x | e[a-d]x | [xyz]mm
+    | \Arax | \A[re][sd]i\n
+    # operands
+    | ,% | \(%[re] | [0-9a-f]\(% | \$0x | [a-z],-0 | [ ]{2}[%$]
+    # jump and call targets
+    | <func | func0 | \+0x | @pl | plt> | [0-9a-f]>\n
+    # a mnemonic with its padding
+    | \A(?:mov|lea|add|sub|cmp|test|xor|and|or|call|push|pop|neg|not|xchg)[ ]{2}
+    | \A(?:s[ah][lr]|i?mul|i?div|set[a-z]{1,2}|j[a-z]{1,2})[ ]{2}
+    # mnemonics that are no words
+    | \Aret\n | \Aclt | endbr | cqto | jmp | jn[esp] | j[lgba]e | cmov | nop[lw] | pxor | cvt
+    | mov[lqbwsz] | cmp[lqbw]
+    """,
+    re.VERBOSE,
 )
