@@ -1,7 +1,9 @@
 """Each limit, against files and a loopback server of the test's own."""
 
+import os
 import shutil
 import socket
+import tempfile
 import uuid
 
 import psutil
@@ -33,11 +35,17 @@ def test_a_server_of_this_machine_is_out_of_reach():
         assert succeeds(connect, isolated=False)
 
 
-def test_files_can_be_neither_read_nor_written(tmp_path):
-    note = tmp_path / "note.h"
-    note.write_text("int from_the_note;\n")
-    note.chmod(0o666)
-    for mode in ("r", "a"):
+@pytest.fixture
+def note():
+    """Open to every user, so that only the sandbox can be what hides it."""
+    with tempfile.NamedTemporaryFile("w", suffix=".h") as file:
+        print("int from_the_note;", file=file, flush=True)
+        os.chmod(file.name, 0o666)
+        yield file.name
+
+
+def test_files_can_be_neither_read_nor_written(note):
+    for mode in ("r", "r+"):
         assert not succeeds(f'return !fopen("{note}", "{mode}");')
         assert succeeds(f'return !fopen("{note}", "{mode}");', isolated=False)
     including = f'#include "{note}"\nint main(void) {{ return from_the_note; }}'

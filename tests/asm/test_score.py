@@ -100,6 +100,13 @@ def test_answers_that_do_not_fit_are_refused(tmp_path, records, message):
         asm.score(benchmark, write_jsonl(answers, records))
 
 
+def test_a_file_cut_short_gives_no_score(tmp_path):
+    benchmark, answers = files(tmp_path, [RIGHT, RIGHT])
+    answers.write_bytes(answers.read_bytes()[:-20])
+    with pytest.raises(TokenmillError, match="Every record"):
+        asm.score(benchmark, answers)
+
+
 def test_swapped_files_and_an_output_over_an_input_are_refused(tmp_path):
     benchmark, answers = files(tmp_path, [RIGHT])
     with pytest.raises(TokenmillError, match="Give the benchmark first"):

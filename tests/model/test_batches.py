@@ -1,9 +1,12 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from tiny_models import make_network
 
+from tokenmill.loader import Loader
 from tokenmill.model import Collator, TorchDataset
 
 
@@ -61,12 +64,18 @@ def test_flash_attention_arguments_are_those_of_transformers_own_collator(rows):
         torch.testing.assert_close(batch[name], expected[name])
 
 
-def test_a_data_loader_with_workers_gives_the_same_batches(dataset):
-    def batches(**options):
-        rows = TorchDataset(dataset)
-        return list(torch.utils.data.DataLoader(rows, 4, collate_fn=Collator(), **options))
-
-    torch.testing.assert_close(batches(num_workers=1), batches())
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_loader_resumes_the_loaders_order_on_any_rank(dataset, workers):
+    rows = TorchDataset(dataset)
+    sampler = rows.batch_sampler(batch_size=6, seed=3, step=5, rank=1, world_size=2)
+    resumed = torch.utils.data.DataLoader(
+        rows, batch_sampler=sampler, collate_fn=Collator(), num_workers=workers
+    )
+    whole = islice(Loader(rows.rows, batch_size=6, seed=3), 5, 15)
+    for expected, batch in zip(whole, resumed, strict=False):
+        width = batch["labels"].shape[1]
+        assert batch["labels"].tolist() == expected.labels[3:, :width].tolist()
+        assert (expected.labels[3:, width:] == -100).all()
 
 
 def test_a_stock_trainer_learns_from_them(tmp_path, dataset):

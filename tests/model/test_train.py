@@ -20,12 +20,12 @@ STEADY = {"steps": 4, "learning_rate": 1e-2, "lora_dropout": 0.0}
 
 
 class Interrupt(transformers.TrainerCallback):
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, error=KeyboardInterrupt):
+        self.step, self.error = step, error
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == self.step:
-            raise KeyboardInterrupt
+            raise self.error
 
 
 def weights(folder):
@@ -139,6 +139,15 @@ def test_a_model_that_mixes_documents_is_warned_of(tmp_path, dataset, caplog, fa
     base = make_model(tmp_path / "base", family=family)
     model.train(base, dataset, tmp_path / "out", tune="full", steps=1, val_rows=0)
     assert ("see those before it" in caplog.text) == warns
+
+
+def test_overwrite_does_not_resume_another_runs_checkpoint(tmp_path, base, dataset):
+    stop = [Interrupt(3, torch.OutOfMemoryError)]
+    with pytest.raises(TokenmillError, match="--gradient-checkpointing"):
+        model.train(base, dataset, tmp_path, save_every=2, callbacks=stop, **STEADY)
+    done = model.train(base, dataset, tmp_path, seed=1, overwrite=True, **STEADY)
+    assert done.resumed_from_step == 0
+    assert done.val_loss < done.val_loss_before
 
 
 def test_a_run_that_diverges_stops_without_a_result(tmp_path, base, dataset):

@@ -1,12 +1,29 @@
-"""The files that `decompile run` and `decompile score` write."""
+"""The files that `decompile run` and `decompile score` read and write."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tokenmill.atomic import atomic_file
 from tokenmill.errors import TokenmillError
+from tokenmill.records import Record
+from tokenmill.sources import Corpus
+
+
+def every_record(path: str | Path) -> Iterator[Record]:
+    """None may be skipped: a score over some of the tasks would pass for the score of all."""
+    corpus = Corpus([path], max_rejected=1)
+    sections: list[str] = []
+    for record in corpus.records():
+        if record.unfinished:  # A huge text comes in sections, which may end inside a function.
+            sections.append(record.fields["text"])
+            continue
+        if sections:
+            record.fields["text"], sections = "".join([*sections, record.fields["text"]]), []
+        yield record
+    if corpus.counts.rejected:
+        raise TokenmillError(f"Every record of {path} is needed. Correct those that are rejected.")
 
 
 def require_free(output: str | Path | None, overwrite: bool, *inputs: str | Path) -> None:

@@ -9,13 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokenmill.asm.answers import require_free, write_answers
+from tokenmill.asm.answers import every_record, require_free, write_answers
 from tokenmill.asm.disassemble import disassemble, listings_in
 from tokenmill.atomic import write_atomically
 from tokenmill.errors import RecordError, TokenmillError, require_range
 from tokenmill.progress import progress, warn
 from tokenmill.records import decompile_prompt
-from tokenmill.sources import Corpus
 
 _BINARY_STARTS = (b"\x7fELF", b"!<arch>\n", b"MZ\x90", b"\xcf\xfa\xed\xfe")
 _LISTING_FIELDS = ("input_asm_prompt", "asm", "text")
@@ -100,7 +99,7 @@ def _read_listings(source: str | Path, func0: bool) -> Iterator[_Listing]:
             ) from None
         yield from (_Listing({"name": name}, asm) for name, asm in listings.items())
         return
-    for record in Corpus([source], strict=True).records():
+    for record in every_record(source):
         try:
             asm = record.fields[record.text_field(_LISTING_FIELDS)]
         except RecordError as error:

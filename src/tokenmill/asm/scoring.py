@@ -1,6 +1,5 @@
 """`decompile score`: re-compilability and re-executability, by level of optimisation."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.asm.answers import require_free, write_answers
+from tokenmill.asm.answers import every_record, require_free, write_answers
 from tokenmill.asm.judge import Verdict, judge, require_working
 from tokenmill.asm.sandbox import Sandbox
 from tokenmill.errors import TokenmillError, require_range
 from tokenmill.progress import progress, warn
-from tokenmill.sources import Corpus
+from tokenmill.run.executor import usable_cores
 
 TaskKey = tuple[str, str]
 
@@ -70,7 +69,7 @@ def score(
 
     verdicts: dict[TaskKey, Verdict] = {}
     with (
-        ThreadPoolExecutor(workers or _cores()) as pool,
+        ThreadPoolExecutor(workers or usable_cores()) as pool,
         progress("score", len(tasks), "tasks") as advance,
     ):
         for key, verdict in zip(tasks, pool.map(judge_task, tasks), strict=True):
@@ -89,14 +88,9 @@ def score(
     )
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _read(path: str | Path, texts: tuple[str, ...], fix: str) -> dict[TaskKey, dict[str, Any]]:
-    """Strictly: a score over some of the records would pass for the score of all."""
     found: dict[TaskKey, dict[str, Any]] = {}
-    for record in Corpus([path], strict=True).records():
+    for record in every_record(path):
         place, fields = f"{path}, line {record.line}", {}
         for name in ("task_id", "type", *texts):
             if (spelling := record.find(name)) is None:

@@ -1,12 +1,13 @@
 """The PyTorch side of a dataset, for `DataLoader` and transformers' `Trainer`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import require_extra
-from tokenmill.loader import collate
+from tokenmill.errors import TokenmillError, require_extra, require_range
+from tokenmill.loader import Loader, collate
 from tokenmill.store.dataset import Row, open_dataset
 
 
@@ -26,6 +27,23 @@ class TorchDataset:
 
     def __getitem__(self, index: int) -> Row:
         return self.rows[self._indices[index]]
+
+    def batch_sampler(
+        self, *, batch_size: int, seed: int, step: int = 0, rank: int = 0, world_size: int = 1
+    ) -> Iterator[list[int]]:
+        """`Loader`'s endless order from `step` on, as a `DataLoader`'s `batch_sampler`.
+
+        `batch_size` is the global one. The batches are the same with any number of workers.
+        """
+        require_range("step", step, 0)
+        if len(self) < len(self.rows):
+            raise TokenmillError("batch_sampler orders the whole split. Leave out `limit`.")
+        loader = Loader(
+            self.rows, batch_size=batch_size, seed=seed, rank=rank, world_size=world_size
+        )
+        own = batch_size // world_size
+        positions = count(step * batch_size + rank * own, batch_size)
+        return (loader.row_indices(position, own) for position in positions)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,6 @@ def _surprise(network: Any, window: list[int], scored: int) -> float:
     import torch
 
     ids = torch.tensor([window], device=network.device)
-    with torch.inference_mode():
+    with torch.inference_mode(), loading.memory_advice("Lower --seq-len."):
         logits = network(input_ids=ids, use_cache=False).logits[0, -scored - 1 : -1].float()
         return float(torch.nn.functional.cross_entropy(logits, ids[0, -scored:], reduction="sum"))

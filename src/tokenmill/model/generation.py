@@ -64,10 +64,11 @@ class Generator:
             suppress_tokens=list(padding_rows) or None,
             use_cache=True,
         )
-        generated = network.generate(
-            input_ids=torch.tensor(ids, device=network.device),
-            attention_mask=torch.tensor(mask, device=network.device),
-        )
+        with loading.memory_advice("Lower --batch-size."):
+            generated = network.generate(
+                input_ids=torch.tensor(ids, device=network.device),
+                attention_mask=torch.tensor(mask, device=network.device),
+            )
         for prompt, new in zip(prompts, generated[:, width:].tolist(), strict=True):
             end = next((place for place, token in enumerate(new) if token in self._stops), None)
             # Decoded after the prompt's last token, since some decoders strip a leading space.

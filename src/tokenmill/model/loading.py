@@ -88,6 +88,16 @@ def explained(name: str | Path) -> Iterator[None]:
 
 
 @contextmanager
+def memory_advice(fix: str) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TokenmillError(f"The GPU ran out of memory. {fix}") from error
+
+
+@contextmanager
 def no_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 

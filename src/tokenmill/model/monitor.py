@@ -32,7 +32,9 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         step = f"step {state.global_step:,} of {state.max_steps:,}"
         if not math.isfinite(logs.get("loss", 0)):
-            raise TokenmillError(f"The loss is {logs['loss']} at {step}. Lower --learning-rate.")
+            raise TokenmillError(
+                f"The loss is {logs['loss']} at {step}. Lower --learning-rate and pass --overwrite."
+            )
         if not state.is_world_process_zero:
             return
         now = time.monotonic()

@@ -20,8 +20,7 @@ class RunFolder:
 
     def finished(self) -> dict[str, Any] | None:
         """The summary of this very run, if it has ended."""
-        record = _read(self._record)
-        return record.get("summary") if record.get("settings") == self._settings else None
+        return _read(self._record).get("summary") if self._is_mine() else None
 
     def check(self, *, overwrite: bool) -> None:
         if self.path.is_file():
@@ -37,13 +36,15 @@ class RunFolder:
 
     def begin(self) -> None:
         """Clear away any other run's results, and keep this run's."""
-        if _read(self._record).get("settings") != self._settings:
+        if not self._is_mine():
             self._remove_checkpoints()
             remove_model_files(self.path)
             self._write()
 
     def last_checkpoint(self) -> Path | None:
         """The newest whole one: `Trainer` writes its state last."""
+        if not self._is_mine():
+            return None
         steps = {
             step: folder
             for folder in self.checkpoints.glob("checkpoint-*")
@@ -54,6 +55,9 @@ class RunFolder:
     def finish(self, summary: dict[str, Any], history: list[dict[str, Any]]) -> None:
         self._write(summary=summary, history=history)
         self._remove_checkpoints()
+
+    def _is_mine(self) -> bool:
+        return _read(self._record).get("settings") == self._settings
 
     def _remove_checkpoints(self) -> None:
         for folder in self.checkpoints.glob("checkpoint-*"):

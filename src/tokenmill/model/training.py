@@ -124,6 +124,9 @@ def train(
         seed=seed,
         **{recompute: gradient_checkpointing, f"{recompute}_kwargs": {"use_reentrant": False}},
     )
+    if arguments.n_gpu > 1:  # Trainer would copy the model to each, and the batch would grow.
+        warn("Using one GPU. For more, start it with torchrun or accelerate launch.")
+        arguments._n_gpu = 1
     set_seed(seed)
     network = loading.load_network(model, "bfloat16" if bf16 and tune != "full" else "float32")
     _check_fit(network, tokenizer, model, training.rows.seq_len)
@@ -148,7 +151,8 @@ def train(
         _warn_if_documents_mix(network)
     if checkpoint and arguments.should_save:
         log.info("Resuming from %s", checkpoint.name)
-    with loading.no_progress_bars():
+    advice = "Pass --gradient-checkpointing, or lower --batch-size and raise --accumulate."
+    with loading.no_progress_bars(), loading.memory_advice(advice):
         result = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
     history = trainer.state.log_history
