@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tokenmill import model as model
     from tokenmill import vocab as vocab
     from tokenmill.errors import TokenmillError as TokenmillError
+    from tokenmill.exporters.export import export as export
     from tokenmill.jobs.mix import mix as mix
     from tokenmill.jobs.pretrain import pretrain as pretrain
     from tokenmill.jobs.repack import repack as repack
@@ -27,6 +28,7 @@ _HOMES = {
     "Loader": "loader",
     "Tokenizer": "tokenizer",
     "TokenmillError": "errors",
+    "export": "exporters.export",
     "inspect": "report.inspection",
     "mix": "jobs.mix",
     "open_dataset": "store.dataset",

@@ -13,7 +13,24 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from tokenmill.tokenizer import Tokenizer
 
-WORDS = "the mill turns grain into flour and water runs under a wheel 水车 磨坊 面粉 ねこ".split()
+WORDS = [
+    "the",
+    "mill",
+    "turns",
+    "grain",
+    "into",
+    "flour",
+    "and",
+    "water",
+    "runs",
+    "under",
+    "a",
+    "wheel",
+    "水车",
+    "磨坊",
+    "面粉",
+    "ねこ",
+]
 
 
 class Subject(NamedTuple):

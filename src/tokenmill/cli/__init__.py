@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from tokenmill.cli import asm, datasets, decompile, inspect, model, pretrain, sft, split, tokenizer
+from tokenmill.cli import (
+    asm,
+    datasets,
+    decompile,
+    export,
+    inspect,
+    model,
+    pretrain,
+    sft,
+    split,
+    tokenizer,
+)
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import log, printable
 
@@ -35,6 +46,7 @@ def build_app() -> typer.Typer:
         datasets.verify,
         datasets.repack,
         datasets.mix,
+        export.export,
     ):
         app.command()(command)
     app.add_typer(tokenizer.app, name="tokenizer")

@@ -108,7 +108,7 @@ def split(
 ) -> SplitSummary:
     """Write the input as JSON Lines, with every text over `max_tokens` cut into pieces that fit.
 
-    >>> summary = split("corpus.jsonl", "openai-community/gpt2", "pieces.jsonl.zst", max_tokens=1024)
+    >>> summary = split("corpus.jsonl", "openai-community/gpt2", "pieces.jsonl", max_tokens=1024)
     >>> summary.pieces, summary.fill
     """
     check_executor(workers, executor)

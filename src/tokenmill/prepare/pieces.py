@@ -39,7 +39,7 @@ def piece_lines(record: Record, field: str) -> Callable[[int, int, int], bytes]:
 
 
 def _spelled_fields(record: Record, but: str | None = None) -> dict[str, msgspec.Raw | None]:
-    """Each value as JSON. The input's spelling is kept where it can be, so numbers lose no digit."""
+    """Each value as JSON. The input's spelling is kept if possible, so numbers lose no digit."""
     spelled = _members(record.raw) if record.raw else {}
 
     def spell(name: str) -> msgspec.Raw:

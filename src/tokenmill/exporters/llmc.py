@@ -1,0 +1,60 @@
+"""llm.c and modded-nanogpt: shards with a 1,024-byte header."""
+
+import glob
+import shlex
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from tokenmill.exporters.plan import Advice, Export
+from tokenmill.store.tables import Table
+
+SHARD_TOKENS = 100_000_000
+_MAGIC_AND_VERSION = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+_FLAGS = {"train": "--input_bin", "val": "--input_val_bin"}
+_GPT2_EOS = 50256
+
+
+def write_llmc(export: Export) -> Advice:
+    export.refuse_masks("llm.c's format has no place for a mask")
+    dtype, manifest = "<u2" if export.fits_16_bits else "<u4", export.manifest
+    # These trainers look for the delimiter before a document: its BOS, else the EOS of the last.
+    lead = [] if export.tokenizer.prefix_ids or manifest.eos_id is None else [manifest.eos_id]
+    settings, sizes = [], []
+    for name, split in export.filled_splits().items():
+        blocks = chain([np.array(lead, dtype)], export.tokens(split, dtype))
+        sizes += _write_shards(export, name, blocks, len(lead) + split.info.tokens, dtype)
+        pattern = f"{glob.escape(str(export.output / name))}_*.bin"
+        settings.append(f"{_FLAGS[name]} {shlex.quote(pattern)}")
+    notes = [
+        *export.notes_on_packing(),
+        f"Keep processes x batch size x sequence length below {min(sizes):,}, the smallest shard.",
+    ]
+    if not export.fits_16_bits:
+        notes.append("These ids need 32 bits, which only train_llama3.py reads.")
+    else:
+        notes.append("The C trainer takes the same three values as -i, -j and -t.")
+        if manifest.eos_id != _GPT2_EOS:
+            notes.append(f"modded-nanogpt looks for GPT-2's delimiter, {_GPT2_EOS}: edit that.")
+    return Advice([*settings, f"--sequence_length {manifest.seq_len}"], notes)
+
+
+def _write_shards(
+    export: Export, split: str, blocks: Iterator[Table], total: int, dtype: str
+) -> list[int]:
+    """Shards are of even size, because a short last one would stop the loader."""
+    count = -(-total // SHARD_TOKENS)
+    sizes = [total * (n + 1) // count - total * n // count for n in range(count)]
+    block: Table = np.empty(0, dtype)
+    for number, size in enumerate(sizes):
+        header = np.zeros(256, "<i4")
+        header[:3] = *_MAGIC_AND_VERSION[dtype], size
+        with export.file(f"{split}_{number:06d}.bin").open("wb") as file:
+            file.write(header.data)
+            while size:
+                block = block if len(block) else next(blocks)
+                taken, block = block[:size], block[size:]
+                file.write(taken.data)
+                size -= len(taken)
+    return sizes

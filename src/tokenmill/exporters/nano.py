@@ -1,0 +1,46 @@
+"""Nano's files: on each line, base64 of a pickled `[ids, mask]`."""
+
+import base64
+import json
+import pickle
+
+from tokenmill.exporters.plan import Advice, Export
+from tokenmill.store.manifest import TOKENIZER_FOLDER
+from tokenmill.tokenizer.files import JSON_FILE
+
+
+def write_nano(export: Export, number: int | None) -> Advice:
+    manifest = export.manifest
+    stage, suffix = "sft" if manifest.masked else "pt", f"_{number or 0}"
+    if manifest.masked and number is None:
+        suffix = ""
+    paths = []
+    for name, split in export.splits.items():
+        paths.append(export.output / f"{stage}_{name}{suffix}.base64")
+        with export.file(paths[-1].name).open("wb") as file:
+            for ids, mask, _ in export.rows(split):
+                row = [ids.tolist(), None if mask.all() else mask.astype(int).tolist()]
+                file.write(base64.b64encode(pickle.dumps(row, protocol=4)) + b"\n")
+
+    settings = {
+        "block_size": manifest.seq_len - 1,
+        "vocab_size": manifest.vocab_size,
+        "dataset_path": [paths],
+    }
+    notes = []
+    if export.tokenizer.kind == "nano":
+        settings["tokenizer_path"] = export.output / TOKENIZER_FOLDER / JSON_FILE
+    else:
+        notes.append("Nano loads only its own kind of tokenizer, and this dataset's is another.")
+    if manifest.seq_len % 2 == 0:
+        notes.append(
+            f"A row is one block and one more token. For a block_size of {manifest.seq_len}, "
+            f"repack with --seq-len {manifest.seq_len + 1}."
+        )
+    if manifest.masked and manifest.pack != "none":
+        notes.append("Nano lets the samples in a row attend to each other; --pack none avoids it.")
+    lines = [
+        f'"{key}": {json.dumps(value, ensure_ascii=False, default=str)},'
+        for key, value in settings.items()
+    ]
+    return Advice(lines, notes)

@@ -1,0 +1,35 @@
+"""nanoGPT's `train.bin` and `val.bin`: bare 16-bit ids."""
+
+import pickle
+import shlex
+
+from tokenmill.errors import TokenmillError
+from tokenmill.exporters.plan import Advice, Export
+
+_GPT2_VOCAB_SIZE = 50257
+
+
+def write_nanogpt(export: Export) -> Advice:
+    manifest = export.manifest
+    export.refuse_masks("nanoGPT's format has no place for a mask")
+    if not export.fits_16_bits:
+        raise TokenmillError(
+            f"nanoGPT reads 16-bit ids, and this tokenizer has {manifest.vocab_size:,} tokens. "
+            "Export to llmc, megatron or datatrove, or use a tokenizer of at most 65,536."
+        )
+    notes = export.notes_on_packing()
+    for name, split in export.splits.items():
+        export.write_tokens(split, f"{name}.bin", "<u2")
+        if split.info.tokens <= manifest.seq_len:
+            notes.append(
+                f"{name}.bin has {split.info.tokens:,} tokens, and nanoGPT needs more than "
+                "block_size in both files. Lower block_size, or build with another --val."
+            )
+    # Given a meta.pkl, sample.py wants a character table in it, so GPT-2 is better off without.
+    if manifest.vocab_size != _GPT2_VOCAB_SIZE:
+        meta = {"vocab_size": manifest.vocab_size}
+        export.file("meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
+        notes.append("meta.pkl sizes the model. sample.py needs an edit to use this tokenizer.")
+    # train.py joins the name to "data/", which an absolute path replaces.
+    settings = [shlex.quote(f"--dataset={export.output}"), f"--block_size={manifest.seq_len}"]
+    return Advice(settings, notes)
