@@ -28,7 +28,7 @@ def marker_tokens(tokenizer: Tokenizer) -> list[str]:
     return [t for t in tokens if t in special or (len(t) > 2 and re.search(r"[^\w\s▁]", t))]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -44,13 +44,14 @@ class Guard:
         self._tokenizer = tokenizer
         self._stand_ins = {token: f"{_STEM}{n}|>" for n, token in enumerate(sorted(tokens))}
         self._originals = {stand_in: token for token, stand_in in self._stand_ins.items()}
-        self.search = _any_of([*tokens, _STEM]).search
-        self._tokens = _any_of(tokens)
-        self._hidden = _any_of(self._originals)
+        self.triggers = [*tokens, _STEM]
+        self.search = any_of(self.triggers).search
+        self._tokens = any_of(tokens)
+        self._hidden = any_of(self._originals)
         # Any character may become the unknown token, so that one cannot be counted.
         ids = {token: tokenizer.token_to_id(token) for token in tokens}
         counted = {token: i for token, i in ids.items() if i not in (None, tokenizer.unk_id)}
-        self._counted = _any_of(counted)
+        self._counted = any_of(counted)
         self._is_counted = np.zeros(tokenizer.vocab_size, bool)
         self._is_counted[list(counted.values())] = True
 
@@ -85,7 +86,7 @@ class Guard:
 
     @cached_property
     def _either(self) -> re.Pattern[str]:
-        return _any_of([*self._stand_ins, *self._originals])
+        return any_of([*self._stand_ins, *self._originals])
 
     @cached_property
     def _renamed(self) -> tuple[Tokenizer, NDArray[np.uint32]]:
@@ -108,6 +109,6 @@ class Guard:
     def _encode_stretches(self, text: str) -> list[int]:
         """SentencePiece and Nano treat each stretch between special tokens as a text of its own."""
         ids: list[int] = []
-        for number, part in enumerate(_any_of(self._tokenizer.special_tokens).split(text)):
+        for number, part in enumerate(any_of(self._tokenizer.special_tokens).split(text)):
             ids += self._tokenizer.encode(self.restore(part), parse_special=number % 2 == 1)
         return ids

@@ -6,41 +6,48 @@ from typing import NamedTuple
 
 from tokenmill.errors import RecordError
 from tokenmill.prepare.chat.anchors import THINK_END
+from tokenmill.prepare.chat.masks import Sample
 from tokenmill.prepare.chat.shapes import Chat
-from tokenmill.prepare.chat.spans import SpanFinder, Spans
-
-_HOLE = "hole5180293746x{}x"
-_HOLES = re.compile(_HOLE.format(r"(\d+)"))
+from tokenmill.prepare.chat.spans import SpanFinder
+from tokenmill.prepare.chat.watcher import HOLE, HOLES
+from tokenmill.tokenizer.guarded import Guard, any_of
 
 # A message's role, with the white space around its words if there is any: templates trim it.
 _Slot = str | tuple[str, str, str]
 
 
 class _Layout(NamedTuple):
-    """`pattern` is a format string. Each bound is a length of fixed text and a count of holes."""
+    """`pattern` is a format string. Each bound is a length of fixed text and a count of holes.
+
+    Words that match `unfit` do not fit. Unless the template is `known` to do no more than copy
+    the others, it has to be rendered each time to see that they do.
+    """
 
     pattern: str
     bounds: list[tuple[int, int]]
     notes: dict[str, int]
+    unfit: re.Pattern[str]
+    known: bool
 
 
 class LayoutCache:
-    """Gives the spans of `SpanFinder` without rendering again, if the text proves to fit."""
+    """Renders and masks each sequence of roles once, with holes for the words."""
 
-    def __init__(self, finder: SpanFinder) -> None:
-        self._finder = finder
+    def __init__(self, finder: SpanFinder, guard: Guard) -> None:
+        self._finder, self._guard = finder, guard
         self._layout = lru_cache(maxsize=4096)(self._learn)
 
-    def find(self, chat: Chat, text: str) -> Spans:
+    def sample(self, chat: Chat) -> Sample | None:
+        """None means that the conversation needs the long way."""
         slots: list[_Slot] = []
         words = []
         totals = [total := 0]
         for message in chat.messages:
             content = message["content"]
             core = content.strip()
-            if len(message) > 2 or not core or THINK_END in core or chat.tools:
-                return self._finder.find(chat, text)
-            if len(core) == len(content):
+            if len(message) > 2 or not core:
+                return None
+            if core == content:
                 slots.append(message["role"])
             else:
                 lead, _, trail = content.partition(core)
@@ -48,22 +55,32 @@ class LayoutCache:
             words.append(core)
             totals.append(total := total + len(core))
         layout = self._layout(tuple(slots), tuple(chat.turns))
-        if layout is None or layout.pattern.format(*words) != text:
-            return self._finder.find(chat, text)
-        return Spans([fixed + totals[holes] for fixed, holes in layout.bounds], layout.notes)
+        if layout is None or layout.unfit.search("\0".join(words)):
+            return None
+        text = layout.pattern.format(*words)
+        if not layout.known and text != self._finder.template.render(chat.messages):
+            return None
+        bounds = [fixed + totals[holes] for fixed, holes in layout.bounds]
+        return Sample(text, bounds, layout.notes, self._guard)
 
     def _learn(self, slots: tuple[_Slot, ...], turns: tuple[int, ...]) -> _Layout | None:
-        messages = []
+        template, messages = self._finder.template, []
         for index, slot in enumerate(slots):
             role, lead, trail = (slot, "", "") if isinstance(slot, str) else slot
-            messages.append({"role": role, "content": lead + _HOLE.format(index) + trail})
+            messages.append({"role": role, "content": lead + HOLE.format(index) + trail})
         try:
-            text = self._finder.template.render(messages)
+            text = template.render(messages)
             spans = self._finder.find(Chat(messages, list(turns)), text)
         except RecordError:
             return None
-        if _HOLES.findall(text) != [str(index) for index in range(len(slots))]:
+        if HOLES.findall(text) != [str(index) for index in range(len(slots))]:
             return None
-        pattern = _HOLES.sub("{}", text.replace("{", "{{").replace("}", "}}"))
-        before = [_HOLES.subn("", text[:bound]) for bound in spans.bounds]
-        return _Layout(pattern, [(len(fixed), holes) for fixed, holes in before], dict(spans.notes))
+        before = [HOLES.subn("", text[:bound]) for bound in spans.bounds]
+        sought = template.sought_in(messages)
+        return _Layout(
+            HOLES.sub("{}", text.replace("{", "{{").replace("}", "}}")),
+            [(len(fixed), holes) for fixed, holes in before],
+            dict(spans.notes),
+            any_of(sorted({THINK_END, *self._guard.triggers, *(sought or ())})),
+            known=sought is not None,
+        )

@@ -48,13 +48,15 @@ class SampleMaker:
             name: SpanFinder(ChatTemplate(source, variables), markers)
             for name, source in options.template.items()
         }
-        self._layouts = {name: LayoutCache(finder) for name, finder in self._finders.items()}
         eos = options.eos or tokenizer.role_token("eos")
         self.eos_id = None if eos is None else tokenizer.token_to_id(eos)
         special = set() if options.parse_special else set(tokenizer.special_tokens)
         framing = {token for finder in self._finders.values() for token in finder.turn_markers()}
         self._text_guard = Guard(tokenizer, special)
         self._chat_guard = Guard(tokenizer, special | framing)
+        self._layouts = None
+        if "default" in self._finders and options.train_on != "all" and tokenizer.engine == "auto":
+            self._layouts = LayoutCache(self._finders["default"], self._chat_guard)
 
     def samples(self, example: Chat | Completion) -> list[Sample]:
         if isinstance(example, Completion):
@@ -83,6 +85,8 @@ class SampleMaker:
         return Sample(text, [start, len(text)], _ESCAPED if escaped else {}, guard, escaped, True)
 
     def _chat(self, chat: Chat) -> Sample:
+        if self._layouts and not chat.tools and (sample := self._layouts.sample(chat)):
+            return sample
         name = "tool_use" if chat.tools and "tool_use" in self._finders else "default"
         if name not in self._finders:
             raise TokenmillError(
@@ -101,22 +105,12 @@ class SampleMaker:
                     "the template acts on a control token in a message",
                     "put reasoning in reasoning_content, or pass --parse-special",
                 )
-        if self._options.train_on == "all":
-            bounds, notes = finder.find(chat, text, everything=True)
-        else:
-            bounds, notes = self._layouts[name].find(chat, text)
+        bounds, notes = finder.find(chat, text, everything=self._options.train_on == "all")
         notes = notes | _ESCAPED if escaped else notes
         return Sample(text, bounds, notes, self._chat_guard, bool(escaped))
 
     def _escaped(self, chat: Chat, template: ChatTemplate) -> Chat | None:
         """The chat with stand-ins for the control tokens that it spells, if it spells any."""
-        search = self._chat_guard.search
-        for message in chat.messages:
-            if len(message) > 2 or search(message["content"]):
-                break
-        else:
-            if not chat.tools:
-                return None
         # Arguments are parsed first, since JSON text can spell a token with \u escapes.
         messages = [template.with_calls_restyled(message) for message in chat.messages]
         given = [messages, chat.tools]

@@ -34,7 +34,7 @@ class _Generation(Extension):
         return nodes.Scope(body).set_lineno(line)
 
 
-class _Namespace(Namespace):
+class TemplateNamespace(Namespace):
     """Keeps its values as plain attributes; Jinja's own reaches them through Python code."""
 
     __getattribute__ = object.__getattribute__
@@ -49,15 +49,43 @@ class _Namespace(Namespace):
         self.__dict__[name] = value
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     """Answers at once for what the sandbox always allows, and asks the sandbox about the rest."""
+
+    def __init__(self, now: datetime) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        self.filters["tojson"] = _to_json
+        self.globals.update(
+            raise_exception=_raise_exception,
+            strftime_now=lambda format: now.strftime(format),
+            namespace=TemplateNamespace,
+        )
+
+    def renderer(self, source: str, variables: dict[str, Any]) -> Callable[..., str]:
+        """Return a function from further variables, by keyword, to the rendered text."""
+        try:
+            template = self.from_string(self.parse(source))
+        except TemplateSyntaxError as error:
+            raise TokenmillError(
+                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+        constants = {**self.globals, **variables}
+
+        def render(**given: Any) -> str:
+            # Template.render merges its globals anew each time, which costs as much as a turn.
+            context = Context(self, constants | given, None, template.blocks)
+            return "".join(template.root_render_func(context))
+
+        return render
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
         if kind is dict:
             if attribute not in _DICT_ATTRIBUTES:
                 return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
-        elif kind is _Namespace:
+        elif kind is TemplateNamespace:
             if attribute in obj.__dict__:
                 return obj.__dict__[attribute]
         elif (kind is LoopContext and attribute in _LOOP_FACTS) or (
@@ -67,7 +95,9 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if obj is _Namespace or (type(obj) is BuiltinMethodType and type(obj.__self__) is str):
+        if obj is TemplateNamespace or (
+            type(obj) is BuiltinMethodType and type(obj.__self__) is str
+        ):
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return obj(*args, **kwargs)
@@ -89,30 +119,3 @@ def _to_json(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-
-
-def compile_template(source: str, variables: dict[str, Any], now: datetime) -> Callable[..., str]:
-    """Return a function from further variables, by keyword, to the rendered text."""
-    environment = _Environment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise_exception,
-        strftime_now=lambda format: now.strftime(format),
-        namespace=_Namespace,
-    )
-    try:
-        template = environment.from_string(source)
-    except TemplateSyntaxError as error:
-        raise TokenmillError(
-            f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
-        ) from None
-    constants = {**environment.globals, **variables}
-
-    def render(**given: Any) -> str:
-        # Template.render merges its globals anew each time, which costs as much as a short chat.
-        context = Context(environment, constants | given, None, template.blocks)
-        return "".join(template.root_render_func(context))
-
-    return render

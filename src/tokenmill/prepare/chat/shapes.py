@@ -18,7 +18,9 @@ _ROLES = {
     "human": "user",
     "function_call": "function_call",
 }
-_PLAIN_ROLES = frozenset(("system", "user", "assistant"))
+_PLAIN_ROLES = {
+    name: role for name, role in _ROLES.items() if role not in ("tool", "function_call")
+}
 _MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS)
@@ -119,14 +121,9 @@ class ShapeReader:
         turns = []
         for index, message in enumerate(given):
             trained = True
-            if not (
-                type(message) is dict
-                and len(message) == 2
-                and type(message.get("content")) is str
-                and type(role := message.get("role")) is str
-                and role in _PLAIN_ROLES
-                and not self._rename
-            ):
+            if plain := self._plain(message):
+                message = plain
+            else:
                 try:
                     message = self._message(message, messages)
                 except RecordError as error:
@@ -145,6 +142,19 @@ class ShapeReader:
                 messages.insert(0, {"role": "system", "content": system})
                 turns = [turn + 1 for turn in turns]
         return Chat(messages, turns, _tools(fields))
+
+    def _plain(self, message: Any) -> Message | None:
+        """A short cut for the usual message: a role and a text, and nothing else."""
+        if type(message) is not dict or len(message) != 2 or self._rename:
+            return None
+        try:
+            if "role" in message:
+                role, content = _PLAIN_ROLES[message["role"]], message["content"]
+            else:
+                role, content = _PLAIN_ROLES[message["from"]], message["value"]
+        except (KeyError, TypeError):
+            return None
+        return {"role": role, "content": content} if type(content) is str else None
 
     def _message(self, given: Any, earlier: list[Message]) -> Message:
         if not isinstance(given, dict):

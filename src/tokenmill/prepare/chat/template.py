@@ -9,8 +9,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tokenmill.errors import RecordError, TokenmillError
-from tokenmill.prepare.chat.sandbox import compile_template
+from tokenmill.prepare.chat.sandbox import Sandbox
 from tokenmill.prepare.chat.shapes import Message
+from tokenmill.prepare.chat.watcher import Watcher
 
 Tools = list[dict[str, Any]] | None
 
@@ -38,9 +39,8 @@ class ChatTemplate:
             raise TokenmillError(
                 f"--template-var date={date} is not a date such as {DEFAULT_DATE}."
             ) from None
-        self._render: Callable[..., str] = compile_template(
-            source, {"documents": None, **variables}, now
-        )
+        self._source, self._variables, self._now = source, {"documents": None, **variables}, now
+        self._render = Sandbox(now).renderer(source, self._variables)
         self._knows_developer = "developer" in source
         self._wants_parts = False
         if not self._shows_text():
@@ -54,6 +54,21 @@ class ChatTemplate:
                 messages = self.adapt(messages)
                 break
         return self._text(messages, tools, prompt)
+
+    def sought_in(self, messages: list[Message]) -> set[str] | None:
+        """What the template looks for in messages made of holes; None if it does more than look."""
+        try:
+            watcher, render = self._watched
+            render(messages=self.adapt(messages), tools=None, add_generation_prompt=False)
+            render(messages=self.adapt(messages[:-1]), tools=None, add_generation_prompt=True)
+        except Exception:
+            return None
+        return watcher.sought
+
+    @cached_property
+    def _watched(self) -> tuple[Watcher, Callable[..., str]]:
+        watcher = Watcher(self._now)
+        return watcher, watcher.renderer(self._source, self._variables)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The messages as the template is given them."""

@@ -1,0 +1,96 @@
+"""Chats per CPU-second: `tokenmill sft` beside transformers' assistant mask.
+
+    python benchmarks/sft.py QWEN3_TOKENIZER PROSE.txt [--chats 100000]
+    python benchmarks/sft.py QWEN3_TOKENIZER CHATS.json --chats 10000
+
+From prose it draws distinct short chats of one to three exchanges; a ShareGPT or JSON Lines file
+is repeated up to the count. tokenmill's time is the whole command's, over all its processes:
+starting, reading, masking with the stock template, shuffling and writing. transformers' time is
+that of its loop alone, on chats already in memory, with trl's tagged copy of the template.
+"""
+
+import argparse
+import importlib.util
+import json
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from tokenmill.prepare.chat.shapes import ShapeReader
+from tokenmill.records import Record
+
+
+def short_chats(prose):
+    words, draw = prose.split(), random.Random(0)
+
+    def say(role, most):
+        start = draw.randrange(len(words) - most)
+        return {"role": role, "content": " ".join(words[start : start + draw.randint(3, most)])}
+
+    while True:
+        roles = [("user", 10), ("assistant", 20)] * draw.randint(1, 3)
+        yield {"messages": [say(*role) for role in roles]}
+
+
+def read_records(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".txt":
+        return short_chats(text)
+    return cycle(json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines()))
+
+
+def time_tokenmill(records, tokenizer):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chats.jsonl")
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        command = [sys.executable, "-m", "tokenmill", "sft", path, "-t", tokenizer, "--json"]
+        command += ["-o", Path(folder, "out"), "--seq-len", "16384", "--workers", "1", "--val", "0"]
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    made = json.loads(done.stdout)["splits"]["train"]
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return seconds, made["documents"], made["tokens"]
+
+
+def time_transformers(records, tokenizer):
+    templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    tagged = (templates / "qwen3_training.jinja").read_text(encoding="utf-8")
+    library, shapes = AutoTokenizer.from_pretrained(tokenizer), ShapeReader({})
+    chats = [shapes.read(Record(record, 1)) for record in records]
+    started, tokens = time.process_time(), 0
+    for chat in chats:
+        made = library.apply_chat_template(
+            chat.messages, chat.tools, chat_template=tagged, return_assistant_tokens_mask=True
+        )
+        tokens += len(made["assistant_masks"])
+    return time.process_time() - started, len(chats), tokens
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tokenizer")
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--chats", type=int, default=100_000)
+    options = parser.parse_args()
+    records = list(islice(read_records(options.source), options.chats))
+    rates = []
+    for name, measure in (("tokenmill", time_tokenmill), ("transformers", time_transformers)):
+        seconds, chats, tokens = measure(records, options.tokenizer)
+        rates.append(chats / seconds)
+        print(
+            f"{name:13}{chats:,} chats of {tokens / chats:.0f} tokens in {seconds:.1f} CPU-s: "
+            f"{rates[-1]:,.0f} a second"
+        )
+    print(f"ratio        {rates[0] / rates[1]:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Small tokenizers, templates and conversations for the tests of `sft` and `inspect`."""
+
+import json
+from itertools import groupby
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
+
+from tokenmill import Tokenizer
+from tokenmill.jobs.building import Tally
+from tokenmill.jobs.sft_encoder import SftEncoder
+from tokenmill.records import Record
+
+# Shows tools and calls, and keeps reasoning only after the last user message.
+CHATML = r"""
+{%- if tools %}{{ '<|im_start|>tools\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- set asked = namespace(last=-1) %}
+{%- for m in messages %}
+    {%- if m.role == 'user' %}{% set asked.last = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' }}
+    {%- if m.reasoning_content and loop.index0 > asked.last %}
+        {{- '<think>' + m.reasoning_content + '</think>' }}
+    {%- endif %}
+    {{- m.content }}
+    {%- for call in m.tool_calls %}
+        {{- '<call>' + call.function.name + call.function.arguments | tojson + '</call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+"""
+
+_CORPUS = ["user\nWhat is two and two?\n\nassistant\n\nIt is four, yes. Answer: yes  no\n"] * 4
+
+
+def small_tokenizer(style="bytes", *, template=CHATML, adds_bos=False):
+    """`<|EOT|>` and `<think>` are added tokens that are not special."""
+    built = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=330, show_progress=False)
+    if style == "dummy prefix":
+        built.model = tokenizers.models.BPE(unk_token="<unk>")
+        built.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        built.decoder = decoders.Metaspace(prepend_scheme="first")
+        trainer.initial_alphabet = [chr(code) for code in (10, *range(33, 127))]
+        trainer.special_tokens = ["<unk>"]
+    else:
+        built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        built.decoder = decoders.ByteLevel()
+        trainer.initial_alphabet = pre_tokenizers.ByteLevel.alphabet()
+    built.train_from_iterator(_CORPUS, trainer)
+    if style == "nfkc":
+        built.normalizer = normalizers.NFKC()
+    end = AddedToken("<|im_end|>", rstrip=style == "stripping", special=True, normalized=False)
+    built.add_special_tokens(["<s>", "</s>", "<|im_start|>", end])
+    built.add_tokens(["<|EOT|>", "<think>", "</think>"])
+    if adds_bos:
+        bos = ("<s>", built.token_to_id("<s>"))
+        built.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[bos])
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    files = {"tokenizer.json": built.to_str(), "tokenizer_config.json": json.dumps(config)}
+    return Tokenizer({name: text.encode() for name, text in files.items()}, "small")
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def chat(*contents):
+    """A record in which user and assistant take turns."""
+    return {"messages": [(user, assistant)[n % 2](text) for n, text in enumerate(contents)]}
+
+
+def marked(tokenizer, ids, mask):
+    """The text, with what is trained in ⟦brackets⟧."""
+    runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+    texts = [(trained, tokenizer.decode(token for token, _ in run)) for trained, run in runs]
+    return "".join(f"⟦{text}⟧" if trained else text for trained, text in texts)
+
+
+class Outcome(NamedTuple):
+    ids: list[list[int]]
+    masks: list[list[bool]]
+    texts: list[str]
+    errors: list[str]
+    counters: dict[str, int]
+
+
+def encoder_for(tokenizer, template=None, **options):
+    """A function from records to what `sft` makes of them, without the files."""
+    source = template or tokenizer.chat_template
+    defaults = {"rename": {}, "group_by": None, "seq_len": 2**20, "overlong": "reject"}
+    encoder = SftEncoder(
+        tokenizer, {**defaults, "template": {"default": source} if source else {}, **options}
+    )
+
+    def encode(*records):
+        errors = []
+        tally = Tally(lambda record, error: errors.append(str(error)))
+        made = encoder([Record(fields, line) for line, fields in enumerate(records, 1)], tally)
+        cuts = list(map(slice, made.offsets[:-1], made.offsets[1:]))
+        ids, masks = ([array[cut].tolist() for cut in cuts] for array in (made.ids, made.mask))
+        texts = [marked(tokenizer, *pair) for pair in zip(ids, masks, strict=True)]
+        return Outcome(ids, masks, texts, errors, dict(+tally.counters))
+
+    return encode

@@ -1,0 +1,136 @@
+import runpy
+from pathlib import Path
+
+import pytest
+from chats import assistant, chat, encoder_for, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenmill import Tokenizer, TokenmillError
+from tokenmill.errors import RecordError
+from tokenmill.prepare.chat.template import ChatTemplate
+from tokenmill.prepare.chat.watcher import HOLE
+
+ODD_ONES = ["deepseek_r1_distill", "gemma4", "glm5", "gptoss", "idefics3", "llama3_1_v2"]
+ODD_ONES += ["mistral", "nemotron_3_nano", "olmo3_instruct", "phi3", "qwen3", "qwen3_5_think"]
+
+
+@pytest.fixture(scope="module")
+def survey():
+    pytest.importorskip("trl")
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chat_templates.py"))
+
+
+def check_masks(survey, name):
+    verdicts = {label: rest for label, *rest in survey["survey"](name, survey["twins_of"])}
+    assert not {label: why for label, (verdict, why) in verdicts.items() if verdict == "wrong"}
+    return all(verdicts[label][0] == "right" for label in survey["TEXT_CHATS"])
+
+
+@pytest.mark.parametrize("name", ODD_ONES)
+def test_stock_template_is_masked_right(survey, name):
+    assert check_masks(survey, name)
+
+
+@pytest.mark.slow
+def test_no_stock_template_is_masked_wrong(survey):
+    right = [check_masks(survey, name) for name in survey["stock_names"]()]
+    assert sum(right) >= 0.95 * len(right) > 0
+
+
+def test_the_survey_notices_a_wrong_mask(survey, monkeypatch):
+    from tokenmill.prepare.chat.spans import SpanFinder
+
+    monkeypatch.setattr(SpanFinder, "_end", lambda self, text, origin, tail, turn: origin)
+    with pytest.raises(AssertionError, match="stops short"):
+        check_masks(survey, "qwen3")
+
+
+AWKWARD = ["word", " ", "\n", "\n\n", '"', "\\", "{0}", "<think>", "</think>", "/nothink", "<EOS>"]
+AWKWARD += ["/no_think", "<tool_response>", "</tool_response>", "<|channel>", "&<", "7", "é"]
+TEXTS = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=4).map("".join)
+
+
+def check_short_cut(survey, name):
+    source = (survey["FOLDER"] / f"{name}.jinja").read_text(encoding="utf-8")
+    config = b'{"bos_token": "<BOS>", "eos_token": "<EOS>"}'
+    spec = survey["byte_tokenizer"](source).to_str().encode()
+    files = {"tokenizer.json": spec, "tokenizer_config.json": config}
+    short, long = (encoder_for(Tokenizer(files, name, e), source) for e in ("auto", "reference"))
+
+    @settings(max_examples=25)
+    @given(st.lists(TEXTS, min_size=2, max_size=4))
+    def check(contents):
+        assert short(chat(*contents)) == long(chat(*contents))
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "llama3_1", "nemotron_3_nano"])
+def test_layouts_give_what_rendering_gives(survey, name):
+    check_short_cut(survey, name)
+
+
+@pytest.mark.slow
+def test_layouts_give_what_rendering_gives_on_every_stock_template(survey):
+    for name in survey["stock_names"]():
+        check_short_cut(survey, name)
+
+
+def sought(body):
+    template = ChatTemplate(
+        "{% for m in messages %}{% set c = m.content %}" + body + "{% endfor %}", {}
+    )
+    messages = [user(HOLE.format(0)), assistant(HOLE.format(1))]
+    template.render(messages)  # so that None never stands for a mistake in the test's template
+    return template.sought_in(messages)
+
+
+def test_the_watcher_notes_what_a_template_searches_for():
+    body = "{{ c | trim ~ 'x' }}{{ 'a!' in c }}{{ c.endswith(('b!', ' c! ')) }}{{ c == 'd!' }}"
+    assert sought(body + r"{{ c.replace('\n\n', '') }}") == {"a!", "b!", "c!", "d!", "\n\n"}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("c | upper", "c.upper()", "c['upper']()", "c | length", "c[0]", "c[:5]", "c | list"),
+        *("c | tojson", "m", "m ~ ''", "m | string", "'%r' % c", "'{!r}'.format(c)", "c < 'x'"),
+        *("c.strip('.')", "c | trim('.')", "c in 'yes no'", "{'a': 1}[c]", "{'a': 1}.get(c)"),
+        *("'a!' in c + '!'", "'hole' in c", "c == messages[0].content", "c is eq 'x'"),
+        *("'' | safe + c", "messages | map(attribute='content') | unique | list | length"),
+        *("messages | selectattr('content', 'eq', 'x') | list | length", "c.format()"),
+        *("loop.changed(c)", "c in {'a': 1}", "'a' in {c: 1}", "'x'.join(c)", "c | attr('x')"),
+    ],
+)
+def test_the_watcher_gives_up_on_anything_else(expression):
+    assert sought("{{ c }}") == set()
+    assert sought("{{ " + expression + " }}") is None
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "messages.__class__.__mro__",
+        "messages[0].__class__()",
+        "messages[0].clear()",
+        "messages.append(1)",
+        "''.__class__.__mro__",
+        "'{0.__class__.__mro__}'.format(messages)",
+        "namespace().__dict__.clear()",
+        "namespace(__class__=1)",
+        "raise_exception.__globals__.keys()",
+        "range(10**9)",
+    ],
+)
+def test_templates_are_sandboxed(expression):
+    with pytest.raises(RecordError, match="the template raised an error"):
+        ChatTemplate("{{ " + expression + " }}", {}).render([user("a")])
+
+
+def test_the_date_is_fixed_unless_set():
+    source = "{{ strftime_now('%d %b %Y') }}"
+    assert ChatTemplate(source, {}).render([]) == "01 Jan 2025"
+    assert ChatTemplate(source, {"date": "2026-03-04"}).render([]) == "04 Mar 2026"
+    with pytest.raises(TokenmillError, match="not a date"):
+        ChatTemplate(source, {"date": "soon"})
