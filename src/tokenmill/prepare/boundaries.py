@@ -34,7 +34,7 @@ def best_cut(text: str, start: int, earliest: int, latest: int) -> int:
     for pattern in _BEST_FIRST:
         region = max(start, earliest - _CONTEXT), latest + 1
         for found in pattern.finditer(text, *region, overlapped=True):
-            cut = found.end()
+            cut: int = found.end()
             if cut < earliest:
                 break
             if cut <= latest and _cluster_around(text, start, cut)[0] == cut:
@@ -46,8 +46,9 @@ def best_cut(text: str, start: int, earliest: int, latest: int) -> int:
 def first_start(text: str, start: int, earliest: int, latest: int) -> int:
     """The first word from `earliest` to `latest`, else the first cluster from `earliest` on."""
     for found in _WORD_START.finditer(text, earliest - 1, latest + 1):
-        if _cluster_around(text, start, found.end())[0] == found.end():
-            return found.end()
+        word: int = found.end()
+        if _cluster_around(text, start, word)[0] == word:
+            return word
     before, after = _cluster_around(text, start, earliest)
     return before if before == earliest else after
 

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from tokenmill.errors import TokenmillError, require_range
 from tokenmill.prepare.boundaries import best_cut, first_start
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.widths import TokenWidths
 
 # A text with more characters than this for each token of the limit is unlikely to fit, and is
 # not encoded whole just to find that out.
 _LIKELY_WIDTH = 6
+_USUAL_WIDTH = 3.5
 
 
 class Span(NamedTuple):
@@ -73,7 +73,6 @@ class Chunker:
         self._overlap = overlap
         self._parse_special = parse_special
         self.added = max_tokens - reserve - self._room
-        self._widths = TokenWidths(tokenizer)
         specials = "|".join(map(re.escape, tokenizer.special_tokens))
         self._specials = re.compile(specials) if specials and not parse_special else None
         fresh = self._room - overlap
@@ -82,20 +81,13 @@ class Chunker:
         self._least_last = max(fresh // 10, min(fresh // 4, 16))
 
     def split(self, texts: Sequence[str]) -> list[Iterator[Span]]:
-        """The spans of each text. Those of a text that does not fit are found as they are taken."""
+        """The spans of each text, found as they are taken. No text may be empty."""
         likely = [i for i, text in enumerate(texts) if len(text) <= _LIKELY_WIDTH * self._room]
-        lengths = self._tokenizer.encode_batch(
+        encoded = self._tokenizer.encode_batch(
             [texts[i] for i in likely], parse_special=self._parse_special
-        ).lengths
-        counts = {
-            i: self._count(texts[i], n) for i, n in zip(likely, lengths.tolist(), strict=True)
-        }
-        return [
-            iter([Span(0, len(text), counts[i] + self.added)])
-            if i in counts and counts[i] <= self._room
-            else self._cut(text, len(text) / counts[i] if i in counts else 4.0)
-            for i, text in enumerate(texts)
-        ]
+        )
+        whole = {i: encoded.of(n) for n, i in enumerate(likely)}
+        return [self._spans(text, whole.get(i)) for i, text in enumerate(texts)]
 
     def _encode(self, text: str) -> NDArray[np.uint32]:
         return self._tokenizer.encode_batch([text], parse_special=self._parse_special).ids
@@ -107,21 +99,21 @@ class Chunker:
             return max(count, len(self._tokenizer.encode_batch([text], parse_special=True).ids))
         return count
 
-    def _cut(self, text: str, token_width: float) -> Iterator[Span]:
+    def _spans(self, text: str, whole: NDArray[np.uint32] | None) -> Iterator[Span]:
         start = covered = 0
-        while covered < len(text):
-            stop, ids = self._look_ahead(text, start, token_width)
-            token_width = (stop - start) / max(len(ids), 1)
+        stop, ids = self._look_ahead(text, 0, _USUAL_WIDTH) if whole is None else (len(text), whole)
+        while True:
             end, count = self._piece(text, start, covered, stop, ids)
-            if end <= covered:  # the overlap left no room for the next character
-                start = covered
-                continue
-            yield Span(start, end, count + self.added)
-            overlapping = self._overlap and end < len(text)
-            start, covered = (
-                self._overlap_start(text, start, end, count) if overlapping else end,
-                end,
-            )
+            token_width = (stop - start) / max(len(ids), 1)
+            if end > covered:
+                yield Span(start, end, count + self.added)
+            if end == len(text):
+                return
+            # Where the overlap leaves no room for the next character, it is given up.
+            overlapping = self._overlap and end > covered
+            start = self._overlap_start(text, start, end, count) if overlapping else end
+            covered = end
+            stop, ids = self._look_ahead(text, start, token_width)
 
     def _look_ahead(
         self, text: str, start: int, token_width: float
@@ -149,7 +141,7 @@ class Chunker:
             target = min(target, total - self._least_last)
 
         if target <= len(ids):
-            ends = self._widths.ends(ids, stop - start)
+            ends = self._tokenizer.widths.ends(ids, stop - start)
             # A character belongs to the token in which it starts, and may run on past the target.
             straddles = target < len(ids) and ends[target] == ends[target - 1]
             latest = start + int(ends[target - 1]) - int(straddles)

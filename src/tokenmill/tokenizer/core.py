@@ -16,6 +16,7 @@ from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.engines import CheckedEngine, EngineChoice
 from tokenmill.tokenizer.files import CONFIG_FILE, TEMPLATE_FILE, read_files
 from tokenmill.tokenizer.kinds import open_kind
+from tokenmill.tokenizer.widths import TokenWidths
 
 
 class Tokenizer:
@@ -112,6 +113,10 @@ class Tokenizer:
     def vocab_size(self) -> int:
         """The largest id plus one."""
         return self._kind.vocab_size
+
+    @cached_property
+    def widths(self) -> TokenWidths:
+        return TokenWidths(self._kind)
 
     @cached_property
     def prefix_ids(self) -> list[int]:
