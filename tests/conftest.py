@@ -47,3 +47,32 @@ def real_tokenizer():
             pytest.skip(f"the hub is out of reach: {error}")
 
     return find
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small byte-level tokenizer that puts <s> first and ends with </s>."""
+    from corpora import train_tiny_tokenizer
+
+    return train_tiny_tokenizer(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr("tokenmill.sources.plan.SMALLEST_SHARD", 2000)
+
+
+@pytest.fixture
+def ray_environment():
+    """Makes a command start a Ray of its own, on loopback, whatever cluster the user has."""
+    import tempfile
+
+    pytest.importorskip("ray")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short_path:
+        yield {
+            **os.environ,
+            "RAY_ADDRESS": "",
+            "RAY_TMPDIR": short_path,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }

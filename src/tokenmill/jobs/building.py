@@ -128,7 +128,8 @@ def build_dataset(
     job = Job(command, options, tokenizer.content_hash, files)
     listing = str(folder / REJECTED_FILE)
     with dataset_folder(folder, job, overwrite=overwrite) as workspace:
-        if isinstance(manifest := workspace, Manifest):
+        if isinstance(workspace, Manifest):
+            manifest = workspace
             advice = advise(manifest.records.reasons, manifest.counters)
             rules.enforce(manifest.records, _stored_examples(folder, manifest), listing, advice)
             return summarise(folder, manifest, reused=True)

@@ -23,7 +23,7 @@ _PARTIAL_NAME = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
 
 def _our_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files that have a dataset's names: whole ones, and those that a killed run left."""
-    whole, partial = [], []
+    whole, partial = list[Path](), list[Path]()
     for path in [*folder.glob("*"), *folder.glob("shards/*"), *folder.glob("tokenizer/*")]:
         left = _PARTIAL_NAME.fullmatch(path.name)
         name = (path.with_name(left[1]) if left else path).relative_to(folder).as_posix()
@@ -53,7 +53,7 @@ def _finished(folder: Path, job: Job, *, overwrite: bool) -> Manifest | None:
 def _check_foreign(folder: Path, *, overwrite: bool) -> None:
     if clashes := _our_files(folder)[0]:
         raise TokenmillError(
-            f"{clashes[0]} would be replaced, and tokenmill did not write it. Choose another folder."
+            f"{clashes[0]} is not tokenmill's, and would be replaced. Choose another folder."
         )
     if not overwrite and any(path.name != _LOCK_FILE for path in folder.iterdir()):
         raise TokenmillError(
@@ -91,6 +91,8 @@ def dataset_folder(folder: Path, job: Job, *, overwrite: bool) -> Iterator[Manif
             path.unlink(missing_ok=True)
         with workspace.running():
             yield workspace
+            for path in _our_files(folder)[1]:  # of workers that died
+                path.unlink(missing_ok=True)
 
 
 @contextmanager

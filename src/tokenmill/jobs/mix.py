@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -101,7 +102,7 @@ def _check_tokenizers(names: list[str], sources: list[Dataset]) -> None:
 
 
 def _first_shards(sources: list[Dataset]) -> list[int]:
-    return np.cumsum([0, *(len(source.manifest.shards) for source in sources[:-1])]).tolist()  # type: ignore[no-any-return]
+    return [0, *accumulate(len(source.manifest.shards) for source in sources[:-1])]
 
 
 def _documents(source: Dataset, first_shard: int) -> Iterator[tuple[Table, Table]]:
@@ -142,7 +143,7 @@ class _Pool:
         scratch: Path,
     ) -> None:
         def is_held_out(keys: Table) -> NDArray[np.bool_]:
-            return held_out.searchsorted(keys, "right") > held_out.searchsorted(keys)  # type: ignore[no-any-return]
+            return held_out.searchsorted(keys, "right") > held_out.searchsorted(keys)
 
         self.name, self.candidates = name, Buckets(scratch, source.info.documents)
         self.documents = self.tokens = self.copies = 0

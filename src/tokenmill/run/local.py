@@ -41,7 +41,8 @@ class _Worker:
         try:
             with pipe:
                 while True:
-                    events.put((self, *pickle.load(pipe)))
+                    kind, value = pickle.load(pipe)
+                    events.put((self, kind, value))
         except Exception:  # a message cut short fails in many ways
             events.put((self, "died", None))
 

@@ -46,6 +46,7 @@ def _cluster() -> Iterator[tuple[Any, dict[str, str]]]:
     if private and "ray" not in sys.modules:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # means: bind to loopback
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")
     import ray
 
     environment = thread_limits(1)

@@ -64,7 +64,7 @@ class Workspace:
         if earlier is None:
             return False
         if differences := job.differences(earlier):
-            if not (overwrite or self.load("failure.json", str)):
+            if not (overwrite or (self.folder / "failure.json").exists()):
                 raise another_job(output, differences)
             warn(f"Starting afresh: {'; '.join(differences)}.")
         return not differences

@@ -19,7 +19,7 @@ class _Lines:
     """The csv module's input, counted."""
 
     def __init__(self, stream: Stream) -> None:
-        self._text = io.TextIOWrapper(stream.bytes, "utf-8", "surrogateescape", newline="")
+        self._text = io.TextIOWrapper(stream.reader, "utf-8", "surrogateescape", newline="")
         self.count = self.position = self.record_start = 0
         self.broken = False
 

@@ -73,7 +73,7 @@ def _parse(raw: bytes, line: int, size: int) -> list[Record]:
 def _read_line(stream: Stream, start: bytes) -> bytearray | None:
     """Finish a long line in one buffer, or give up at the limit."""
     line = bytearray(start)
-    while not line.endswith(b"\n") and (block := stream.bytes.readline(_BLOCK)):
+    while not line.endswith(b"\n") and (block := stream.reader.readline(_BLOCK)):
         line += block
         if len(line) > options.LARGEST_RECORD:
             return None
@@ -82,10 +82,10 @@ def _read_line(stream: Stream, start: bytes) -> bytearray | None:
 
 def read_json_lines(stream: Stream, start: int, end: int | None) -> Generator[Record, None, int]:
     """Yield the records whose lines begin in the byte range, and return the number of lines."""
-    readline = stream.bytes.readline
+    readline = stream.reader.readline
     position = start
     if start:
-        stream.bytes.seek(stream.origin + start - 1)
+        stream.reader.seek(stream.origin + start - 1)
         position -= 1
         while (end is None or position < end) and (skipped := readline(_BLOCK)):
             position += len(skipped)
@@ -155,7 +155,7 @@ def read_json_stream(stream: Stream, start: int, end: int | None) -> Generator[R
     """Yield the values in a byte range that begins and ends between two of them."""
     in_array = bool(start) and stream.head.lstrip().startswith(b"[")
     if start:
-        stream.bytes.seek(stream.origin + start)
+        stream.reader.seek(stream.origin + start)
     scanner = _Scanner(stream, None if end is None else end - start)
     while scanner.skip_space():
         if scanner.take(b"]" if in_array else b"["):
@@ -174,7 +174,7 @@ def read_json_stream(stream: Stream, start: int, end: int | None) -> Generator[R
 
 class _Scanner:
     def __init__(self, stream: Stream, length: int | None) -> None:
-        self._read, self._left = stream.bytes.read, length
+        self._read, self._left = stream.reader.read, length
         self._buffer = bytearray()
         self._position = self._unreported = 0
         self._indent: bytes | None = None

@@ -22,7 +22,7 @@ def _open(file: InputFile, stream: Stream) -> Iterator[Any]:
     if not stream.plain:
         raise TokenmillError(f"{file.name} is Parquet inside an archive. Unpack it first.")
     try:
-        yield pyarrow.parquet.ParquetFile(stream.bytes, buffer_size=2**20, pre_buffer=False)
+        yield pyarrow.parquet.ParquetFile(stream.reader, buffer_size=2**20, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise TokenmillError(f"{file.name} is truncated or damaged Parquet: {error}") from None
 

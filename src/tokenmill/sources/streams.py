@@ -32,9 +32,9 @@ codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, 
 
 
 class Stream(NamedTuple):
-    """`bytes` starts after any byte-order mark, at `origin`. Only a `plain` stream can seek."""
+    """`reader` starts after any byte-order mark, at `origin`. Only a `plain` stream can seek."""
 
-    bytes: BinaryIO
+    reader: BinaryIO
     head: bytes
     origin: int
     plain: bool
@@ -124,7 +124,9 @@ def _decompressed(stored: io.BufferedReader, file: InputFile) -> Iterator[bytes]
     if magic.startswith(b"\x1f\x8b"):
         archive = gzip.GzipFile(fileobj=stored)
     elif magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
-        window = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
+        window: dict[int, int] = {
+            zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG
+        }
         archive = zstd.ZstdFile(stored, options=window)
     elif magic.startswith(b"\xfd7zXZ"):
         archive = lzma.LZMAFile(stored)  # noqa: SIM115

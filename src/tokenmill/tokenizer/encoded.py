@@ -19,9 +19,28 @@ class Encoded(NamedTuple):
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int64)
         return cls(np.fromiter(chain.from_iterable(lists), np.uint32, int(offsets[-1])), offsets)
 
+    @classmethod
+    def join(cls, parts: Sequence["Encoded"]) -> "Encoded":
+        lengths = np.concatenate([[0], *(part.lengths for part in parts)])
+        return cls(np.concatenate([part.ids for part in parts]), lengths.cumsum())
+
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
     def of(self, index: int) -> NDArray[np.uint32]:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    def replace(
+        self, places: NDArray[np.int64], table: "Encoded", entries: NDArray[np.uint32]
+    ) -> "Encoded":
+        """Put the ids of `table.of(entries[i])` where the id at `places[i]` is; `places` rises."""
+        if not len(places):
+            return self
+        lengths = table.lengths[entries]
+        grown = np.append(0, (lengths - 1).cumsum())
+        within = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+        ids = np.insert(self.ids, places.repeat(lengths - 1), 0)
+        targets = (places + grown[:-1]).repeat(lengths) + within
+        ids[targets] = table.ids[table.offsets[entries].repeat(lengths) + within]
+        return Encoded(ids, self.offsets + grown[places.searchsorted(self.offsets)])

@@ -19,6 +19,7 @@ EngineChoice = Literal["auto", "reference"]
 FAST_ENGINE = "fastokens"
 CHECKED_SHARE = 0.002
 _LONGEST_SAMPLE = 8192
+_MISSING_BYTE = "has no token in vocabulary"
 
 
 class _Disagreement(Exception):
@@ -26,16 +27,34 @@ class _Disagreement(Exception):
 
 
 class FastEngine:
-    def __init__(self, spec: FastSpec) -> None:
+    def __init__(self, spec: FastSpec, kind: Kind) -> None:
         from fastokens._native import Tokenizer
 
         self._native = Tokenizer.from_json_str(spec.json.decode())
+        self._first_stand_in, self._stand_ins = spec.first_stand_in, spec.stand_ins
+        self._kind = kind
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
+        try:
+            return self._encode(texts, parse_special)
+        except ValueError as error:
+            if _MISSING_BYTE not in str(error):
+                raise
+        # Some vocabularies lack a few bytes. Only the reference knows what to do with those.
+        if len(texts) == 1:
+            return self._kind.encode(texts, parse_special)
+        halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+        return Encoded.join([self.encode(half, parse_special) for half in halves])
+
+    def _encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
         ids, offsets = self._native.encode_batch_flat(
             list(texts), split_special_tokens=not parse_special
         )
-        return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
+        encoded = Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
+        if self._stand_ins is None:
+            return encoded
+        places = np.flatnonzero(encoded.ids >= self._first_stand_in)
+        return encoded.replace(places, self._stand_ins, encoded.ids[places] - self._first_stand_in)
 
 
 class CheckedEngine:
@@ -88,7 +107,9 @@ class CheckedEngine:
         failure = None
         for spec in self._kind.fast_specs(parse_special):
             try:
-                self._fast[parse_special] = self._probed(FastEngine(spec), parse_special)
+                self._fast[parse_special] = self._probed(
+                    FastEngine(spec, self._kind), parse_special
+                )
                 return
             except (_Disagreement, ValueError) as error:
                 failure = error
@@ -98,7 +119,8 @@ class CheckedEngine:
 
     def _probed(self, fast: FastEngine, parse_special: bool) -> FastEngine:
         probes = probe_texts(self._kind)
-        actual, expected = (each.encode(probes, parse_special) for each in (fast, self._kind))
+        actual = fast.encode(probes, parse_special)
+        expected = self._kind.encode(probes, parse_special)
         if not all(map(np.array_equal, actual, expected)):
             raise _Disagreement("gave other ids than the reference on the probe texts")
         return fast

@@ -1,25 +1,82 @@
 """Specifications for the fast engine that should give a tokenizer's ids. Each is then checked."""
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from tokenmill.tokenizer.encoded import Encoded
+from tokenmill.tokenizer.splits import DIGITS_THEN_GPT2, as_one_regex, split_stage
 from tokenmill.tokenizer.spm_json import added_token, converts_exactly, parse_model, spm_to_json
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.kinds import JsonKind
+
+_KEPT_PARTS = ("added_tokens", "normalizer", "pre_tokenizer")
+_BYTES_ONLY = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+_LAST_NUMERAL = 0x1FFFF
 
 
 class FastSpec(NamedTuple):
+    """The engine may give ids from `first_stand_in` on, each for one text of `stand_ins`."""
+
     json: bytes
+    first_stand_in: int = 0
+    stand_ins: Encoded | None = None
 
 
-def json_specs(parts: dict[str, msgspec.Raw], kind: Any) -> Iterator[FastSpec]:
+def json_specs(parts: dict[str, msgspec.Raw], kind: "JsonKind") -> Iterator[FastSpec]:
+    """The fastest first, and last the file as it is."""
     model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
     if "merges" not in model:
         return
-    needed = {key: parts.get(key) for key in ("normalizer", "pre_tokenizer")}
-    added = parts.get("added_tokens", [])
-    spec = {**needed, "added_tokens": added, "model": {**model, "dropout": None}}
+    spec = {key: msgspec.json.decode(parts.get(key, b"null")) for key in _KEPT_PARTS}
+    spec["added_tokens"] = spec["added_tokens"] or []
+    falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
+    spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
+    regex = as_one_regex(spec["pre_tokenizer"])
+    plain_marks = all(
+        not (any(map(str.isnumeric, token["content"])) or token["normalized"])
+        for token in spec["added_tokens"]
+    )
+    if regex == DIGITS_THEN_GPT2 and plain_marks and not spec["normalizer"]:
+        yield _numerals_as_tokens(spec, kind)
+    if regex:
+        one_stage = {"type": "Sequence", "pretokenizers": [split_stage(regex), _BYTES_ONLY]}
+        yield FastSpec(msgspec.json.encode({**spec, "pre_tokenizer": one_stage}))
     yield FastSpec(msgspec.json.encode(spec))
+
+
+def _spell_merged_bytes(model: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
+    """Write `\\n` for `<0x0A>` where merges use it: the fast engine merges no fallback bytes."""
+    vocab, merges = bytes(model["vocab"]), bytes(model["merges"])
+    for name in set(re.findall(rb"<0x[0-7][0-9A-F]>", merges)) - {b"<0x20>"}:
+        character = msgspec.json.encode(chr(int(name[3:5], 16)))[1:-1]
+        vocab, merges = vocab.replace(name, character), merges.replace(name, character)
+    return {**model, "vocab": msgspec.Raw(vocab), "merges": msgspec.Raw(merges)}
+
+
+def _numerals_as_tokens(spec: dict[str, Any], kind: "JsonKind") -> FastSpec:
+    """An added token cuts a text as a Digits stage does, and leaves GPT-2's fast scanner on."""
+    import regex
+    from tokenizers.pre_tokenizers import Digits
+
+    # The reference has the last word, since it may know an older Unicode.
+    unsure = regex.findall(r"\p{N}", "".join(map(chr, range(_LAST_NUMERAL))))
+    pieces = Digits(individual_digits=True).pre_tokenize_str("".join(f"..{c}" for c in unsure))
+    numerals = [piece for piece, _ in pieces if len(piece) == 1]
+    spelled = kind.encode(numerals, False)
+    own = {c: int(spelled.of(n)[0]) for n, c in enumerate(numerals) if c.isascii()}
+    others, first = [c for c in numerals if c not in own], kind.vocab_size
+    ids = own | {numeral: first + n for n, numeral in enumerate(others)}
+    added = [added_token(token_id, numeral, special=False) for numeral, token_id in ids.items()]
+    scanned = {
+        **spec,
+        "added_tokens": spec["added_tokens"] + added,
+        "pre_tokenizer": {**_BYTES_ONLY, "use_regex": True},
+    }
+    return FastSpec(msgspec.json.encode(scanned), first, kind.encode(others, False))
 
 
 def sentencepiece_specs(content: bytes) -> Iterator[FastSpec]:
@@ -30,8 +87,12 @@ def sentencepiece_specs(content: bytes) -> Iterator[FastSpec]:
 
 def nano_spec(ids: dict[str, int], unknown: str, hidden: Sequence[str]) -> FastSpec:
     words = [token for token in ids if len(token) > 1 and token not in hidden]
+    # The fast engine looks a whole piece up before it merges, so hidden tokens get other names.
+    names = {token: f"\U0010fffe{token}" for token in hidden}
+    vocab = {names.get(token, token): token_id for token, token_id in ids.items()}
+    unknown = names.get(unknown, unknown)
     spec = {
         "added_tokens": [added_token(ids[word], word, special=False) for word in words],
-        "model": {"type": "BPE", "unk_token": unknown, "vocab": ids, "merges": []},
+        "model": {"type": "BPE", "unk_token": unknown, "vocab": vocab, "merges": []},
     }
     return FastSpec(msgspec.json.encode(spec))

@@ -85,7 +85,7 @@ class JsonKind:
         model = msgspec.json.decode(self._parts["model"], type=dict[str, msgspec.Raw])
         if (token_id := msgspec.json.decode(model.get("unk_id", b"null"))) is not None:
             return self.id_to_token(token_id)
-        return msgspec.json.decode(model.get("unk_token", b"null"), type=str | None)  # type: ignore
+        return msgspec.json.decode(model.get("unk_token", b"null"), type=str | None)
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a text."""
@@ -154,7 +154,7 @@ class SentencePieceKind:
     def _encode_with_specials(self, text: str) -> list[int]:
         """The library never parses them, so each stretch between two is a text of its own."""
         longest_first = sorted(self._special, key=len, reverse=True)
-        ids = []
+        ids: list[int] = []
         for part in re.split(f"({'|'.join(map(re.escape, longest_first))})", text):
             ids += [self._special[part]] if part in self._special else self.reference.encode(part)
         return ids

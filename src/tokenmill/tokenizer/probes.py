@@ -14,6 +14,7 @@ _AWKWARD = [
     "e\u0301 a\u0308\u0323 \u1100\u1161\u11a8 ﬁ Å ü ö ß İı ǅ \u0301alone ＡＢｃ",
     "👩‍👩‍👧 🇫🇷 👍🏽 ❤️ 🦉\u200b\u200d\ufeff\ufffd \ue000 \U0010ffff",
     "\x00\x01\x0b\x0c\x1c\x1f\x7f\x85\xa0\xa0a\u1680\u180e\u2003\u2003b\u2028\u2029\u3000\u3000c",
+    "\n<0x0A>\n<0x41>\n<unk>\n<s>\n",
     "▁ ▁▁word Ġ Ċ <0x0A> <unk> <s> </s> <|endoftext|> ##ing",
     'def f(x):\n    return {"a": [x**2, -1]}  # ok\n\tif (a->b != c) { /* ... */ }\n',
     "<func0>:\nendbr64\npush   %rbp\nmov    %rsp,%rbp\ncall   10f0 <strlen@plt>\nret\n",
@@ -34,6 +35,7 @@ def probe_texts(kind: Kind) -> list[str]:
         *_AWKWARD,
         "\n".join(_AWKWARD),
         *words[:50],
+        *marks,
         *(joint.join(words) for joint in ("", " ", "\n")),
         *(f"{mark}a {mark} b\n{mark}{mark}\n {mark[:-1]}" for mark in marks),
     ]

@@ -1,0 +1,106 @@
+"""Input from a real S3 server on loopback, which can be told to fail."""
+
+import gzip
+import io
+import threading
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from corpora import all_rows, sentences, write_texts
+from helpers import read_jsonl
+
+import tokenmill
+from tokenmill import TokenmillError
+
+s3fs = pytest.importorskip("s3fs")
+
+
+class Server:
+    def __init__(self):
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import make_server
+
+        self.application = DomainDispatcherApplication(create_backend_app)
+        self.http = make_server("127.0.0.1", 0, self, threaded=True)
+        self.failures = 0
+        threading.Thread(target=self.http.serve_forever, daemon=True).start()
+
+    def __call__(self, environ, respond):
+        if self.failures and "HTTP_RANGE" in environ:
+            self.failures -= 1
+            # An error that the S3 client does not retry by itself.
+            respond("409 Conflict", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>OperationAborted</Code><Message>later</Message></Error>"]
+        return self.application(environ, respond)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server, nothing = Server(), str(tmp_path_factory.mktemp("aws") / "absent")
+    endpoint = f"http://127.0.0.1:{server.http.server_port}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
+            patch.delenv(name, raising=False)
+        for name, value in {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ENDPOINT_URL_S3": endpoint,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": nothing,
+            "AWS_SHARED_CREDENTIALS_FILE": nothing,
+        }.items():
+            patch.setenv(name, value)
+        patch.setattr("tokenmill.sources.remote._PAUSES", (0, 0, 0))
+        server.files = s3fs.S3FileSystem(endpoint_url=endpoint, key="dummy", secret="dummy")
+        server.files.mkdir("bucket")
+        yield server
+    server.http.shutdown()
+
+
+def test_remote_files_give_the_rows_of_local_ones(server, tiny, tmp_path, small_shards):
+    local = tmp_path / "in"
+    local.mkdir()
+    lines = write_texts(local / "a [1].jsonl", [*sentences(100), ""]).read_bytes()
+    (local / "b.jsonl.gz").write_bytes(gzip.compress(lines))
+    (local / "README.md").write_text("not data")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": sentences(99, 1)}), table := io.BytesIO(), 20
+    )
+    (local / "中文.parquet").write_bytes(table.getvalue())
+    for path in local.iterdir():
+        server.files.pipe_file(f"bucket/corpus/{path.name}", path.read_bytes())
+
+    tokenmill.pretrain(local, tiny, tmp_path / "local", workers=1)
+    tokenmill.pretrain("s3://bucket/corpus", tiny, tmp_path / "folder", workers=2)
+    tokenmill.pretrain("s3://bucket/corpus/*", tiny, tmp_path / "glob", workers=1)
+    assert (
+        all_rows(tmp_path / "folder") == all_rows(tmp_path / "glob") == all_rows(tmp_path / "local")
+    )
+    first = read_jsonl(tmp_path / "folder/rejected.jsonl")[0]
+    assert (first["file"], first["line"]) == ("s3://bucket/corpus/a [1].jsonl", 101)
+    assert tokenmill.verify(tmp_path / "glob", retokenize=True, workers=1).retokenized == 299
+
+
+def test_an_object_is_compared_by_its_etag(server, tiny, tmp_path):
+    server.files.pipe_file("bucket/one.txt", b"red")
+    tokenmill.pretrain("s3://bucket/one.txt", tiny, tmp_path)
+    server.files.pipe_file("bucket/one.txt", b"red")
+    assert tokenmill.pretrain("s3://bucket/one.txt", tiny, tmp_path).reused
+    server.files.pipe_file("bucket/one.txt", b"fox")
+    with pytest.raises(TokenmillError, match=r"one\.txt has changed"):
+        tokenmill.pretrain("s3://bucket/one.txt", tiny, tmp_path)
+
+
+def test_passing_errors_are_retried_and_lasting_ones_named(server, tiny, tmp_path):
+    server.files.pipe_file("bucket/two.txt", b"red")
+    server.failures = 100
+    with pytest.raises(TokenmillError, match=r"Cannot read s3://bucket/two\.txt"):
+        tokenmill.pretrain("s3://bucket/two.txt", tiny, tmp_path)
+    server.failures = 3
+    assert tokenmill.pretrain("s3://bucket/two.txt", tiny, tmp_path).records.kept == 1
+    assert server.failures == 0
+    with pytest.raises(TokenmillError, match=r"Cannot read s3://bucket/absent\.txt"):
+        tokenmill.pretrain("s3://bucket/absent.txt", tiny, tmp_path / "other")

@@ -1,0 +1,203 @@
+import errno
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from corpora import data_bytes, sentences, write_texts
+from helpers import write_jsonl
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.errors import WorkerDied
+from tokenmill.run.executor import run_tasks
+from tokenmill.store.writer import ShardWriter
+
+# The real command, with shards small enough that a small file has many.
+COMMAND = [
+    sys.executable,
+    "-c",
+    "import tokenmill.sources.plan as plan; plan.SMALLEST_SHARD = 60_000\n"
+    "from tokenmill.cli import main; main()",
+]
+
+
+class Job:
+    def __init__(self, kind, folder, tiny):
+        texts = sentences(15_000) + sentences(50) + [""] * 30
+        random.Random(0).shuffle(texts)
+        if kind == "sft":
+            records = [{"prompt": text, "completion": text[:9]} for text in texts]
+            source = write_jsonl(folder / "a.jsonl", records)
+        else:
+            source = write_texts(folder / "a.jsonl", texts)
+        options = ["--max-tokens", "48"] if kind == "split" else ["--dedup", "--pack", "best-fit"]
+        self.arguments = [*COMMAND, kind, source, "-t", tiny, *options, "--json"]
+        self.name = "out.jsonl" if kind == "split" else "out"
+        started = time.monotonic()
+        self.finish(folder / "unbroken")
+        self.seconds = time.monotonic() - started
+        self.expected = data_bytes(folder / "unbroken")
+
+    def start(self, folder, *more, workers=2, **options):
+        command = [*self.arguments, "-o", folder / self.name, "--workers", str(workers), *more]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return psutil.Popen(command, **pipes, **options)
+
+    def finish(self, folder, *more, **options):
+        process = self.start(folder, *more, **options)
+        output, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, errors
+        return json.loads(output)
+
+    def start_and_pause(self, folder):
+        """Stop the driver once a shard is finished, so that the test acts in mid-run."""
+        process = self.start(folder)
+        while not list(folder.rglob("*.receipt")):
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.002)
+        process.suspend()
+        return process
+
+
+@pytest.fixture(scope="module")
+def jobs(tiny, tmp_path_factory):
+    made = {}
+    return lambda kind: (
+        made.get(kind) or made.setdefault(kind, Job(kind, tmp_path_factory.mktemp(kind), tiny))
+    )
+
+
+@pytest.fixture
+def job(jobs):
+    return jobs("pretrain")
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "split"])
+def test_one_worker_gives_the_bytes_of_two(jobs, kind, tmp_path):
+    jobs(kind).finish(tmp_path, workers=1)
+    assert data_bytes(tmp_path) == jobs(kind).expected
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["pretrain", "sft", "split"])
+def test_a_kill_at_any_moment_resumes_to_the_same_bytes(jobs, kind, kills, tmp_path):
+    job, chance, killed = jobs(kind), random.Random(kills), 0
+    for attempt in range(10 * kills):
+        folder = tmp_path / str(attempt)
+        process = job.start(folder)
+        time.sleep(chance.uniform(0.2, 1) * job.seconds)
+        process.kill()
+        process.communicate()  # returns only when the workers, which share its pipe, are gone too
+        killed += process.returncode != 0
+        if (folder / "out/manifest.json").exists():
+            tokenmill.verify(folder / "out")
+        job.finish(folder, *["--overwrite"] * (attempt % 2))
+        assert data_bytes(folder) == job.expected, attempt
+        if killed == kills:
+            return
+    pytest.fail("the runs ended before they could be killed")
+
+
+def test_ctrl_c_keeps_finished_shards_and_other_runs_keep_out(job, tmp_path):
+    process = job.start_and_pause(tmp_path)
+    second = job.start(tmp_path, "--overwrite", "--seed", "1")
+    assert "Another run is writing" in second.communicate()[1]
+    process.send_signal(signal.SIGINT)
+    process.resume()
+    assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+
+    assert "--seed was 0" in job.start(tmp_path, "--seed", "1").communicate()[1]
+    assert job.finish(tmp_path)["resumed_shards"] >= 1
+    assert data_bytes(tmp_path) == job.expected
+
+
+def test_a_dead_worker_is_replaced(job, tmp_path):
+    process = job.start_and_pause(tmp_path)
+    for worker in process.children():
+        worker.kill()
+    process.resume()
+    assert "A worker died" in process.communicate(timeout=120)[1]
+    assert data_bytes(tmp_path) == job.expected
+
+
+def test_a_task_that_always_kills_its_worker_ends_the_run():
+    from scale.bodies import die
+
+    with pytest.raises(WorkerDied, match="fewer --workers"):
+        list(run_tasks(die, [1, 2], workers=2))
+
+
+@pytest.mark.parametrize("largest_file", [20_000, 200_000])
+def test_a_full_disk_is_a_clear_error_and_resumes(job, tmp_path, largest_file):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+
+    process = job.start(tmp_path, preexec_fn=limit)
+    errors = process.communicate()[1]
+    assert process.returncode == 1
+    assert os.strerror(errno.EFBIG) in errors and "Traceback" not in errors
+    job.finish(tmp_path)
+    assert data_bytes(tmp_path) == job.expected
+
+
+def test_a_changed_input_or_a_damaged_shard_is_never_reused(
+    tiny, tmp_path, small_shards, monkeypatch
+):
+    source = write_texts(tmp_path / "a.jsonl", sentences(200))
+    whole = source.read_bytes()
+
+    def build(name):
+        return tokenmill.pretrain(source, tiny, tmp_path / name, workers=1)
+
+    def full_at_the_fourth(folder, shard, *arguments, **options):
+        if shard == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return ShardWriter(folder, shard, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("tokenmill.jobs.building.ShardWriter", full_at_the_fourth)
+        build("out")
+    times = source.stat()
+    source.write_bytes(whole.replace(b"red", b"rod", 1))
+    os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(TokenmillError, match=r"a\.jsonl has changed"):
+        build("out")
+    source.write_bytes(whole)
+    shard = tmp_path / "out/shards/00001.ids"
+    shard.write_bytes(bytes(shard.stat().st_size))
+    assert build("out").resumed_shards == 2
+    build("unbroken")
+    assert data_bytes(tmp_path / "out") == data_bytes(tmp_path / "unbroken")
+
+
+def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(jobs, tmp_path, ray_environment):
+    job = jobs("pretrain")
+    process = job.start(tmp_path, "--executor", "ray", env=ray_environment)
+    killed = []
+    while not killed:
+        assert process.poll() is None, process.communicate()
+        if list(tmp_path.rglob("*.receipt")):
+            for child in process.children(recursive=True):
+                if "".join(child.cmdline()).startswith(("ray::_run", "ray::IDLE")):
+                    child.kill()
+                    killed.append(child)
+        time.sleep(0.002)
+    assert not (tmp_path / "out/manifest.json").exists()
+    errors = process.communicate(timeout=300)[1]
+    assert process.returncode == 0, errors
+    assert data_bytes(tmp_path) == job.expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sft", "split"])
+def test_ray_serves_the_other_jobs(jobs, kind, tmp_path, ray_environment):
+    jobs(kind).finish(tmp_path, "--executor", "ray", env=ray_environment)
+    assert data_bytes(tmp_path) == jobs(kind).expected

@@ -1,0 +1,198 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from corpora import write_texts
+
+from tokenmill import TokenmillError
+from tokenmill.sources import Corpus
+from tokenmill.sources.files import find_files
+
+TEXTS = [
+    "plain",
+    'a "quote", a; b\tc {[',
+    "two\nlines\r\nhere",
+    "中文 été 🦉 \u2028 \\",
+    " spaced ",
+]
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+ARRAY = json.dumps(RECORDS, ensure_ascii=False, indent=2)
+
+
+def as_csv(**dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([["id", "text"], *(r.values() for r in RECORDS)])
+    return out.getvalue()
+
+
+def as_parquet():
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), out, row_group_size=2)
+    return out.getvalue()
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+RAW = LINES.encode()
+FILES = {
+    "clean.jsonl": LINES,
+    "bom.jsonl": "\ufeff" + LINES,
+    "joined with cat.jsonl": LINES.replace("\n{", "\n\ufeff{", 2),
+    "crlf.jsonl": LINES.replace("\n", "\r\n"),
+    "cr.jsonl": LINES.replace("\n", "\r"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16 without a mark.jsonl": LINES.encode("utf-16-be"),
+    "blank.jsonl": "\n" + LINES.replace("\n", "\n \n\n"),
+    "unended.jsonl": LINES.rstrip(),
+    "commas.jsonl": LINES.replace("\n", ",\n"),
+    "array.jsonl": ARRAY,
+    "compact.json": json.dumps(RECORDS),
+    "lines.json": LINES,
+    "pretty.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "nan.jsonl": LINES.replace('"id": 1', '"id": NaN').replace('"id": 2', '"id": 1e999'),
+    "surrogate elsewhere.jsonl": LINES.replace('"id": 1', '"id": "\\ud800"'),
+    "CASE.JSONL": LINES.replace('"text"', '"Text"'),
+    "content.ndjson": LINES.replace('"text"', '"content"'),
+    "no suffix": LINES,
+    "[语料] *1.jsonl": LINES,
+    "comma.csv": as_csv(),
+    "excel.CSV": "\ufeff" + as_csv(delimiter=";") + ";\r\n",
+    "announced.csv": "sep=;\r\n" + as_csv(delimiter=";"),
+    "tabs.tsv": as_csv(delimiter="\t").encode("utf-16"),
+    "a.parquet": as_parquet(),
+    "members.jsonl.GZ": gzip.compress(RAW[:50]) + gzip.compress(RAW[50:]),
+    "frames.jsonl.zst": zstd(RAW[:50]) + zstd(RAW[50:]),
+    "secretly gzip.jsonl": gzip.compress(RAW),
+    "array.json.gz": gzip.compress(ARRAY.encode("utf-16")),
+    "a.jsonl.xz": lzma.compress(RAW),
+    "a.csv.bz2": bz2.compress(as_csv().encode()),
+}
+
+
+def write(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, name):
+    assert list(Corpus(write(tmp_path, name, FILES[name]), strict=True).texts()) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("blank.jsonl", [2, 5, 8, 11, 14]),
+        ("array.jsonl", [2, 6, 10, 14, 18]),
+        ("comma.csv", [2, 3, 4, 7, 8]),
+        ("a.parquet", [1, 2, 3, 4, 5]),
+    ],
+)
+def test_records_know_their_lines(tmp_path, name, lines):
+    assert [r.line for r in Corpus(write(tmp_path, name, FILES[name])).records()] == lines
+
+
+def test_plain_text_keeps_its_line_ends_and_divides_at_a_separator(tmp_path):
+    path = write(tmp_path, "a.txt", "\ufeffone\r\ntwo\r\n\r\nthree\n\n\n\nfour\n")
+    assert list(Corpus(path).texts()) == ["one\r\ntwo\r\n\r\nthree\n\n\n\nfour\n"]
+    found = [(r.line, r.fields["text"]) for r in Corpus(path, separator="\n\n").records()]
+    assert found == [(1, "one\r\ntwo"), (4, "three"), (8, "four\n")]
+
+
+def test_a_folder_is_read_in_order_without_its_clutter(tmp_path, caplog):
+    for name in ["b.jsonl", "a/z.txt", "README.md", ".hidden.jsonl", ".git/x.json", "load.py"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path, name, "x")
+    assert [f.name for f in find_files(tmp_path)] == [f"{tmp_path}/a/z.txt", f"{tmp_path}/b.jsonl"]
+    assert "load.py" in caplog.text
+    assert [f.name for f in find_files(f"{tmp_path}/**/*.py")] == [f"{tmp_path}/load.py"]
+    assert len(find_files([tmp_path / "README.md", tmp_path / "README.md"])) == 1
+    with pytest.raises(TokenmillError, match="No input found"):
+        find_files(f"{tmp_path}/*.csv")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("gb18030", "联通的数据很多"), ("latin-1", "été à Noël")]
+)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_another_encoding_names_the_option(tmp_path, name, encoding, text):
+    content = {
+        "a.txt": text,
+        "a.jsonl": f'{{"text": "{text}"}}\n' * 5,
+        "a.csv": "text\n" + f"{text}\n" * 5,
+    }[name]
+    path = write(tmp_path, name, content.encode(encoding))
+    with pytest.raises(TokenmillError, match="--encoding"):
+        list(Corpus(path).texts())
+    assert set(Corpus(path, encoding=encoding).texts()) == {text}
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "array.jsonl", "comma.csv", "utf16.jsonl"])
+def test_broken_unicode_costs_one_record(tmp_path, name):
+    content = FILES[name]
+    if isinstance(content, bytes):
+        content = content.replace("plain".encode("utf-16-le"), b"\x00\xd8a\x00")
+    else:
+        content = content.encode().replace(b"plain", b"pl\xe4in")
+    corpus = Corpus(write(tmp_path, name, content))
+    assert list(corpus.texts()) == TEXTS[1:]
+    assert corpus.counts.reasons == {"broken Unicode": 1}
+
+
+@pytest.mark.parametrize(
+    "damage", [('"plain"', '"plain'), ('"plain"\n  }', '"plain"'), ("0,", "0")]
+)
+def test_a_damaged_record_in_an_array_costs_one_record(tmp_path, damage):
+    corpus = Corpus(write(tmp_path, "a.json", ARRAY.replace(*damage, 1)))
+    assert list(corpus.texts()) == TEXTS[1:]
+    assert corpus.counts.reasons == {"malformed JSON": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("a.jsonl.zst", zstd),
+        ("a.jsonl.gz", gzip.compress),
+        ("a.parquet", lambda _: as_parquet()),
+        ("a.json", lambda _: ARRAY.encode()),
+    ],
+)
+def test_a_file_cut_in_half_is_an_error_that_names_it(tmp_path, name, pack):
+    whole = pack(write_texts(tmp_path / "x", map(str, range(90_000))).read_bytes())
+    with pytest.raises(TokenmillError, match=f"{name}.*truncated"):
+        list(Corpus(write(tmp_path, name, whole[: len(whole) // 2])).texts())
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')]
+)
+def test_an_endless_record_is_refused_without_reading_it_all(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr("tokenmill.sources.options.LARGEST_RECORD", 2**21)
+    # The archive's end is damaged, so a reader that went on would report that instead.
+    bomb = gzip.compress(start.encode() + b"a" * 2**24, 1)[:-20]
+    with pytest.raises(TokenmillError, match=rf"{name}\.gz, line \d: record too large"):
+        list(Corpus(write(tmp_path, f"{name}.gz", bomb)).texts())
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{},\n{},\n{}]"])
+def test_the_deepest_nesting(tmp_path, layout):
+    records = [
+        '{"text": "a", "x": ' + "[" * (n - 1) + "]" * (n - 1) + "}" for n in (200, 201, 5000)
+    ]
+    corpus = Corpus(write(tmp_path, "a.json", layout.format(*records)))
+    assert list(corpus.texts()) == ["a"]
+    assert corpus.counts.reasons == {"nested too deeply": 2}
+
+
+def test_a_spreadsheet_is_not_read_as_text(tmp_path):
+    with pytest.raises(TokenmillError, match="a zip archive or a spreadsheet"):
+        list(Corpus(write(tmp_path, "a.xlsx", b"PK\x03\x04....")).texts())

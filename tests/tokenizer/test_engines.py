@@ -1,0 +1,173 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+from corpora import (
+    documents_by_place,
+    reference_encoder,
+    sentences,
+    train_tiny_tokenizer,
+    write_texts,
+)
+from helpers import read_jsonl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Regex
+from tokenizers import pre_tokenizers as pre
+
+import tokenmill
+from tokenmill import Tokenizer, TokenmillError
+from tokenmill.tokenizer.engines import FastEngine
+from tokenmill.tokenizer.splits import as_one_regex
+
+REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, tmp_path):
+    path = real_tokenizer(name)
+    summary = tokenmill.pretrain(data / "text", path, tmp_path, workers=1)
+    assert (summary.engine, summary.engine_fault) == ("fastokens", None)
+    assert 0.002 <= summary.checked_share < 0.05
+
+    novel = "en_war_and_peace.txt"
+    texts = {(novel, 1): (data / "text" / novel).read_bytes().decode()}
+    for file in (data / "text").glob("*.jsonl"):
+        texts |= {(file.name, n): r["content"] for n, r in enumerate(read_jsonl(file), 1)}
+    bos = {"llama": [1], "deepseek": [32013]}.get(name, [])
+    eos = {"gpt2": 50256, "qwen3": 151645, "deepseek": 32014, "nano": 3}.get(name, 2)
+    encode, stored = reference_encoder(path), documents_by_place(tmp_path)
+    assert stored.keys() == texts.keys()
+    assert [p for p, text in texts.items() if stored[p] != [*bos, *encode(text), eos]] == []
+    assert summary.dtype == ("uint32" if name == "qwen3" else "uint16")
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
+    parts = [
+        *"aZé中ࠀ한 \t\n\r1٣²'.,(=$+_▁ü\x00\x04\x85\xa0\u2003\u3000\u0301🦉",
+        "  ",
+        "'s",
+        "the",
+        "<s>",
+    ]
+    chance = random.Random(0)
+    texts = ["".join(chance.choices(parts, k=chance.randint(1, 14))) for _ in range(4000)]
+    tokenizer, encode = (
+        Tokenizer.load(real_tokenizer(name)),
+        reference_encoder(real_tokenizer(name)),
+    )
+    encoded = tokenizer.encode_batch(texts)
+    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
+    assert tokenizer.take_report().name == "fastokens"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
+def test_every_character_has_the_references_ids(name, real_tokenizer):
+    characters = [chr(c) for c in range(0x34000) if not 0xD800 <= c < 0xE000]
+    texts = [f"a{c}'s {c}.a  {c}e\u0323{c}\u0301\u3000{c}" for c in characters]
+    tokenizer, encode = (
+        Tokenizer.load(real_tokenizer(name)),
+        reference_encoder(real_tokenizer(name)),
+    )
+    encoded = tokenizer.encode_batch(texts)
+    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
+    assert tokenizer.take_report().name == "fastokens"
+
+
+@pytest.mark.parametrize("name", ["smollm2", "deepseek"])
+def test_one_regex_cuts_where_the_stages_do(name, real_tokenizer):
+    path = real_tokenizer(name) / "tokenizer.json"
+    stages = tokenizers.Tokenizer.from_file(str(path)).pre_tokenizer
+    regex = as_one_regex(json.loads(path.read_text("utf-8"))["pre_tokenizer"])
+    one = pre.Sequence([pre.Split(Regex(regex), "isolated"), pre.ByteLevel(False, use_regex=False)])
+
+    @settings(max_examples=1500)
+    @given(st.text("as中ࠀ𠀀 \t\n\r1٣²'.。！$€\xa0\u2003\u3000\u0301\u0941🦉", max_size=12))
+    def check(text):
+        assert one.pre_tokenize_str(text) == stages.pre_tokenize_str(text)
+
+    check()
+
+
+@pytest.mark.parametrize("pattern", [r"[\p{L}&&[^a-m]]+", r"^[a-z]+ +\S+\n|\s"])
+def test_split_patterns_that_fast_engines_misread(tmp_path, pattern):
+    stages = [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(False, use_regex=False)]
+    folder = train_tiny_tokenizer(tmp_path, pre.Sequence(stages), vocab_size=420)
+    tokenizer, encode = Tokenizer.load(folder), reference_encoder(folder)
+    for text in ["banjo", "the red\nmov eax\npush frame\n"]:
+        assert tokenizer.encode(text) == encode(text)
+
+
+@pytest.fixture
+def wrong_on(monkeypatch):
+    """Make the fast engine misbehave on texts that hold a marker."""
+
+    def install(marker, fail=False):
+        sound = FastEngine.encode
+
+        def encode(self, texts, parse_special):
+            if fail and any(marker in text for text in texts):
+                raise BaseException("panic")
+            return sound(self, [text.replace(marker, "?") for text in texts], parse_special)
+
+        monkeypatch.setattr(FastEngine, "encode", encode)
+
+    return install
+
+
+@pytest.mark.parametrize("fail", [False, True])
+def test_a_fault_in_a_late_shard_redoes_every_shard(
+    tiny, tmp_path, small_shards, wrong_on, caplog, fail
+):
+    texts = sentences(200)
+    texts[3] += "QQ"  # wrong in the first shard too, where the sample does not look
+    texts[120:] = [text + "QQ" for text in texts[120:]]
+    wrong_on("QQ", fail)
+    summary = tokenmill.pretrain(
+        write_texts(tmp_path / "a.jsonl", texts), tiny, tmp_path / "o", workers=1
+    )
+    encode = reference_encoder(tiny)
+    assert list(documents_by_place(tmp_path / "o").values()) == [[0, *encode(t), 1] for t in texts]
+    assert (summary.engine, summary.checked_share) == ("tokenizers", 1.0)
+    assert ("failed: panic" if fail else "other ids") in summary.engine_fault
+    assert "reference engine does all" in caplog.text
+
+
+def test_an_engine_that_is_wrong_on_the_newest_token_is_never_used(tiny, wrong_on, tmp_path):
+    spec = json.loads((tiny / "tokenizer.json").read_text())
+    spec["model"]["vocab"]["QQ"] = len(spec["model"]["vocab"])
+    spec["model"]["merges"].append(["Q", "Q"])
+    wrong_on("QQ")
+    tokenizer = Tokenizer({"tokenizer.json": json.dumps(spec).encode()}, "extended")
+    tokenizer.encode("harmless")
+    assert "probe" in tokenizer.take_report().fault
+
+
+def test_retokenizing_finds_the_one_document_that_sampling_missed(tiny, tmp_path, wrong_on):
+    texts = sentences(300)
+    texts[7] += "QQ"
+    wrong_on("QQ")
+    tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", texts), tiny, tmp_path / "o")
+    assert tokenmill.verify(tmp_path / "o").retokenized == 0
+    with pytest.raises(TokenmillError, match=r"reference's ids for .*a\.jsonl, line 8\."):
+        tokenmill.verify(tmp_path / "o", retokenize=True)
+
+    tokenmill.pretrain(tmp_path / "a.jsonl", tiny, tmp_path / "r", engine="reference")
+    assert tokenmill.verify(tmp_path / "r", retokenize=True).retokenized == 300
+    write_texts(tmp_path / "a.jsonl", texts[1:])
+    with pytest.raises(TokenmillError, match=r"a\.jsonl is missing or has changed"):
+        tokenmill.verify(tmp_path / "r", retokenize=True)
+
+
+@pytest.mark.parametrize("unit", ["mov eax 1 ", "moveax1"])
+@pytest.mark.parametrize("repeats", [30_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_one_long_repetitive_document(name, unit, repeats, real_tokenizer, tmp_path):
+    path, text = real_tokenizer(name), unit * repeats
+    tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", [text]), path, tmp_path / "o", val=0)
+    [document] = tokenmill.open_dataset(tmp_path / "o").documents()
+    assert np.array_equal(document.ids[int(name == "llama") : -1], reference_encoder(path)(text))
