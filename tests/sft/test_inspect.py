@@ -1,4 +1,5 @@
 import json
+import os
 from html.parser import HTMLParser
 
 import pytest
@@ -27,6 +28,11 @@ def test_a_row_in_a_pipe_marks_trained_text_and_names_each_source(chats):
     assert "\x1b" not in shown
     sources = [line for line in shown.splitlines() if ", line " in line and line[0] != "│"]
     assert sorted(line.split(", line ")[1][0] for line in sources) == ["1", "3"]
+
+
+def test_a_pipe_that_takes_only_ascii_gets_escapes(chats):
+    done = run_cli("inspect", chats, "--row", 0, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+    assert "\\u27e6pong<|im_end|>\\u27e7" in done.stdout
 
 
 def test_colour_marks_trained_text_and_lets_no_other_escape_through(chats):

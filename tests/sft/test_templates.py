@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from chats import assistant, chat, encoder_for, user
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tokenmill import Tokenizer, TokenmillError
@@ -59,14 +59,15 @@ def check_short_cut(survey, name):
     short, long = (encoder_for(Tokenizer(files, name, e), source) for e in ("auto", "reference"))
 
     @settings(max_examples=25)
+    @example(["word", "<think>"])
     @given(st.lists(TEXTS, min_size=2, max_size=4))
     def check(contents):
-        assert short(chat(*contents)) == long(chat(*contents))
+        assert short(chat(*contents)) == long(chat(*contents)), name
 
     check()
 
 
-@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "llama3_1", "nemotron_3_nano"])
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "llama3_1", "nemotron_3_nano", "olmo3_think"])
 def test_layouts_give_what_rendering_gives(survey, name):
     check_short_cut(survey, name)
 

@@ -1,5 +1,6 @@
 """The command line: parsing and printing only."""
 
+import io
 import logging
 import os
 import sys
@@ -57,6 +58,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take all of Unicode
     log.addHandler(_StandardError())
     log.setLevel(logging.INFO)
     log.propagate = False

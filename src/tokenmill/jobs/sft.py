@@ -19,7 +19,7 @@ from tokenmill.progress import warn
 from tokenmill.run.executor import ExecutorChoice
 from tokenmill.sources.files import Inputs
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.rules import RejectionRules
+from tokenmill.sources.rules import DUPLICATE, RejectionRules
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 
 _WARNINGS = {
@@ -41,7 +41,8 @@ _WARNINGS = {
         "with a user message."
     ),
     "samples_spelling_control_tokens": (
-        "{count:,} sample(s) spell a control token, which stayed plain text."
+        "{count:,} sample(s) spell a control token, which stayed plain text. For a prompt and "
+        "completion that hold their own markers, pass --parse-special."
     ),
     "truncated_samples": "{count:,} sample(s) were cut short.",
     "unknown_tokens": "{count:,} unknown token(s) stand for characters that the tokenizer lacks.",
@@ -143,7 +144,7 @@ def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict
 
 
 def _advice(reasons: dict[str, int], counters: dict[str, int]) -> str:
-    commonest = max(reasons, key=reasons.__getitem__, default="")
+    commonest = max(sorted(reasons.keys() - {DUPLICATE}), key=reasons.__getitem__, default="")
     if commonest in (TOO_LONG, NOTHING_TO_TRAIN):
         cutting = ", or --overlong truncate to cut them" if commonest == TOO_LONG else ""
         return f"Pass --seq-len {counters[LONGEST]} to hold them all{cutting}."

@@ -61,7 +61,8 @@ class SftEncoder:
         ids, offsets, mask, _ = masked
         whole = np.diff(offsets)
         if not np.array_equal(lengths, whole):
-            chosen = np.arange(len(ids)) < np.repeat(offsets[:-1] + lengths, whole)
+            runs = np.column_stack([lengths, whole - lengths]).ravel()
+            chosen = np.tile([True, False], len(whole)).repeat(runs)
             ids, mask, offsets = ids[chosen], mask[chosen], np.append(0, lengths[kept].cumsum())
             tally.counters["truncated_samples"] += int(np.count_nonzero((lengths < whole)[kept]))
             sources = [sources[index] for index in kept]
@@ -100,9 +101,9 @@ class SftEncoder:
         whole, starts = np.diff(masked.offsets), masked.offsets[:-1]
         tally.peaks[LONGEST] = max(tally.peaks.get(LONGEST, 0), int(whole.max(initial=0)))
         lengths: NDArray[np.int64] = np.minimum(whole, self._seq_len)
-        trained = np.append(0, masked.mask.cumsum())
+        trained = np.flatnonzero(masked.mask)
         # Nothing predicts a document's first token, so that one does not count.
-        idle = trained[starts + lengths] == trained[starts + np.minimum(lengths, 1)]
+        idle = trained.searchsorted(starts + lengths) <= trained.searchsorted(starts + 1)
         errors = dict(masked.errors)
         if not self._truncate:
             for index in np.flatnonzero(whole > lengths).tolist():

@@ -34,7 +34,7 @@ def inspect(
     samples = range(min(len(opened), _SAMPLE_ROWS) if html is not None else 0)
     inspection = examine(opened, Path(dataset), list(samples) if row is None else [row])
     if html is not None:
-        write_page(html, f"{inspection.summary.output}", *_page(inspection))
+        write_page(html, f"Dataset {inspection.summary.output}", *_page(inspection))
         inspection.html = str(html)
     return inspection
 
@@ -135,9 +135,10 @@ def _page(inspection: Inspection) -> list[Html]:
             tag("h2", "Rejected records"),
             html_table([("reason", "records"), *reasons.items()]),
         ]
-        body.append(tag("ul", *(tag("li", str(each)) for each in inspection.rejections)))
+        examples = tag("ul", *(tag("li", str(each)) for each in inspection.rejections))
+        body.append(tag("details", tag("summary", "The first few of each"), examples))
     if inspection.rows:
-        key = coloured_tokens(["trained", "not trained"], styles=["marked", "muted"])
+        key = coloured_tokens([" trained ", " not trained "], styles=["marked", "muted"])
         body += [tag("h2", "Sample rows"), key]
     for row in inspection.rows:
         body.append(tag("h3", _row_title(row, inspection.split)))

@@ -9,6 +9,7 @@ from tokenmill.tokenizer.core import Tokenizer
 from tokenmill.tokenizer.spm_json import SPACE
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_SLICE = 2**14
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = sorted(set(range(0x100)) - set(_VISIBLE))
 _BYTE_LEVEL_ALPHABET = {chr(byte): byte for byte in _VISIBLE} | {
@@ -33,12 +34,19 @@ class Spelling:
     def positions(self, ids: NDArray[np.uint32]) -> NDArray[np.int64]:
         """The byte at which each token starts, and then the total."""
         self._learn(ids)
-        return np.concatenate([[0], self._widths[ids].cumsum(dtype=np.int64)])
+        positions = np.zeros(len(ids) + 1, np.int64)
+        positions[1:] = self._widths[ids]
+        return positions.cumsum(out=positions)
 
     def spell(self, ids: NDArray[np.uint32]) -> list[bytes]:
         self._learn(ids)
         spelled: list[bytes] = self._bytes[ids].tolist()
         return spelled
+
+    def joined(self, ids: NDArray[np.uint32]) -> bytes:
+        """In slices, because joining takes 80 bytes of working memory for each part."""
+        slices = (ids[start : start + _SLICE] for start in range(0, len(ids), _SLICE))
+        return b"".join([b"".join(self.spell(part)) for part in slices])
 
     def _learn(self, ids: NDArray[np.uint32]) -> None:
         for token_id in np.unique(ids[self._widths[ids] < 0]).tolist():

@@ -23,6 +23,7 @@ BUILTIN_TEMPLATES = {
 """,
     "alpaca": _EXCHANGES
     + r"""
+{%- if not eos_token %}{{ raise_exception('There is no EOS; name one with --eos.') }}{% endif %}
 {{- tokenizer_prefix + (system + '\n\n' if system else '') }}
 {%- for message in exchanges %}
     {%- if message.role == 'user' %}

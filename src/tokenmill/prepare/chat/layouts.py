@@ -5,12 +5,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tokenmill.errors import RecordError
-from tokenmill.prepare.chat.anchors import THINK_END
+from tokenmill.prepare.chat.anchors import THINK_END, THINK_START
 from tokenmill.prepare.chat.masks import Sample
 from tokenmill.prepare.chat.shapes import Chat
 from tokenmill.prepare.chat.spans import SpanFinder
 from tokenmill.prepare.chat.watcher import HOLE, HOLES
 from tokenmill.tokenizer.guarded import Guard, any_of
+
+_MOST_MESSAGES = 64
 
 # A message's role, with the white space around its words if there is any: templates trim it.
 _Slot = str | tuple[str, str, str]
@@ -39,6 +41,8 @@ class LayoutCache:
 
     def sample(self, chat: Chat) -> Sample | None:
         """None means that the conversation needs the long way."""
+        if len(chat.messages) > _MOST_MESSAGES:
+            return None
         slots: list[_Slot] = []
         words = []
         totals = [total := 0]
@@ -81,6 +85,6 @@ class LayoutCache:
             HOLES.sub("{}", text.replace("{", "{{").replace("}", "}}")),
             [(len(fixed), holes) for fixed, holes in before],
             dict(spans.notes),
-            any_of(sorted({THINK_END, *self._guard.triggers, *(sought or ())})),
+            any_of(sorted({THINK_START, THINK_END, *self._guard.triggers, *(sought or ())})),
             known=sought is not None,
         )

@@ -51,7 +51,7 @@ class Masker:
     def mask(self, samples: Sequence[Sample]) -> Masked:
         encoded = self._encode([sample.text for sample in samples])
         positions = self._spelling.positions(encoded.ids)
-        spelled = b"".join(self._spelling.spell(encoded.ids))
+        spelled = self._spelling.joined(encoded.ids)
         edges = positions[encoded.offsets].tolist()
         bounds: dict[int, list[int]] = {}
         altered, guarded = [], []
@@ -142,6 +142,7 @@ def _overlapping(positions: NDArray[np.int64], bounds: NDArray[np.int64]) -> NDA
     """Which tokens overlap a span, given the tokens' positions and the spans' bounds."""
     spans = bounds.reshape(-1, 2)
     starts, ends = spans[spans[:, 0] < spans[:, 1]].T
-    opened = np.bincount(positions.searchsorted(starts, "right") - 1, minlength=len(positions))
-    closed = np.bincount(positions.searchsorted(ends, "left"), minlength=len(positions))
-    return (opened - closed).cumsum()[:-1] > 0
+    changes = np.zeros(len(positions), np.int8)
+    np.add.at(changes, positions.searchsorted(starts, "right") - 1, 1)
+    np.add.at(changes, positions.searchsorted(ends, "left"), -1)
+    return changes.cumsum(dtype=np.int8)[:-1] > 0
