@@ -104,7 +104,7 @@ def chinese(arguments, scratch):
     lines = (arguments.data / "text/zh_d2l_book.jsonl").read_text().splitlines()
     cut = len(lines) * 4 // 5
     (scratch / "first.jsonl").write_text("\n".join(lines[:cut]))
-    texts = [json.loads(line)["text"] for line in lines]
+    texts = [json.loads(line)["content"] for line in lines]
     print(f"Learning from the first {cut} sections, measuring on the last {len(lines) - cut}")
     base, prose = stock(SMOLLM2), novel(arguments.data)
     rows = [("method", "new tokens", "saving", "unreachable", "prose changed")]
@@ -149,7 +149,7 @@ def main():
     parser.add_argument("--bases", nargs="+", default=["smollm2", "deepseek-coder", "llama"])
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
     parser.add_argument("--keep-digits", action="store_true")
-    parser.add_argument("--sample-mb", nargs="+", default=["32", "1000"])
+    parser.add_argument("--sample-mb", nargs="+", default=["32"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(table(measures[arguments.measure](arguments, Path(scratch))))

@@ -48,7 +48,9 @@ def test_assembly_shrinks_and_prose_keeps_its_ids(files, extended, kind, listing
     assert base.get_vocab().items() <= new.get_vocab().items()
     assert ids(new, prose) == ids(base, prose)
     assert new.decode_batch(ids(new, listings)) == listings
-    assert sum(map(len, ids(new, listings))) < 0.7 * sum(map(len, ids(base, listings)))
+    # Without a gate, a base this small has few pairs that could only be assembly.
+    most = {"bpe": 0.5, "spm": 0.9}[kind]
+    assert sum(map(len, ids(new, listings))) < most * sum(map(len, ids(base, listings)))
     assert [Tokenizer.load(extended[kind]).encode(text) for text in listings[:1]] == ids(
         new, listings[:1]
     )
@@ -284,5 +286,14 @@ def test_real_bases(real_tokenizer, data, files, tmp_path, listings, name):
     assert (new.prefix_ids, new.eos_id) == (base.prefix_ids, base.eos_id)
     assert auto.chat_template == base.chat_template
     assert auto(listings).input_ids == [base.prefix_ids + new.encode(text) for text in listings]
+    assert len(new.encode_batch(listings).ids) < 0.4 * len(base.encode_batch(listings).ids)
     novel = (data / "text/en_war_and_peace.txt").read_text()[:300_000]
     assert new.encode(novel) == base.encode(novel)
+
+
+def test_added_tokens_that_cut_the_lines_are_named(files, tmp_path, caplog):
+    base = stock(files / "bpe")
+    base.add_tokens(["   "])
+    base.save(str(tmp_path / "base.json"))
+    extend(tmp_path / "base.json", files / "asm.jsonl", tmp_path / "o", new_tokens=2, domain="asm")
+    assert "added tokens, such as '   '" in caplog.text

@@ -1,5 +1,6 @@
 """`tokenizer extend`: continue a base's own BPE on a corpus."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -98,7 +99,7 @@ def extend(
     regex = None if pattern is None else gate.line_regex(pattern)
 
     with tokenizer_folder(output, overwrite=overwrite) as folder:
-        opened = Base(Tokenizer.load(base))
+        opened = Base(Tokenizer.load(base, "reference"))
         opened.require_merges()
         corpus = Corpus(
             inputs,
@@ -118,6 +119,7 @@ def extend(
         texts, coverage, pre_tokenizer = Counter(passages), None, opened.spec["pre_tokenizer"]
         if regex:
             texts, coverage = _domain_lines(passages, regex, domain)
+            _warn_of_added_tokens(opened, texts)
             if opened.byte_level:
                 indented = any(line[0].isspace() for line in texts)
                 pre_tokenizer = gate.add_gate(pre_tokenizer, regex, indented=indented)
@@ -145,7 +147,7 @@ def extend(
         write_extension(folder, opened, spec, model, tokens)
         probes = [*spread(sample.passages, 100), *spread(guarded or general_text(), 20)]
         libraries = check_extension(folder, opened, probes, transformers=check_transformers)
-        extended = Tokenizer.load(folder)
+        extended = Tokenizer.load(folder, "reference")
 
     return ExtendSummary(
         output=str(output),
@@ -185,6 +187,21 @@ def _domain_lines(
             raise TokenmillError(message)
         warn(f"Only {message}")
     return matching, coverage
+
+
+def _warn_of_added_tokens(base: Base, lines: Counter[str]) -> None:
+    """Added tokens are cut out before all else. GPT-NeoX has them for runs of spaces."""
+    plain = [token["content"] for token in base.spec["added_tokens"] if not token["special"]]
+    finder = re.compile("|".join(map(re.escape, plain)) or "(?!)")
+    hits: Counter[str] = Counter()
+    for line, count in lines.items():
+        if found := finder.search(line):
+            hits[found[0]] += count
+    if (share := hits.total() / lines.total()) > 1 - _LOW_COVERAGE:
+        warn(
+            f"The base's added tokens, such as {hits.most_common(1)[0][0]!r}, cut {share:.0%} of "
+            "the lines, and no new token can span one. Expect a small saving with this base."
+        )
 
 
 def _rules(

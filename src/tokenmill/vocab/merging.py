@@ -41,7 +41,7 @@ def merge(
 ) -> MergeSummary:
     """Append the pieces of `other` that `base` lacks. `extend` saves more, and harms less."""
     with tokenizer_folder(output, overwrite=overwrite) as folder:
-        first, second = Tokenizer.load(base), Tokenizer.load(other)
+        first, second = Tokenizer.load(base, "reference"), Tokenizer.load(other)
         kind, donor = _model_of(first).trainer_spec.model_type, _model_of(second)
         if donor.trainer_spec.model_type != kind:
             raise _cannot_merge(f"{first.name} and {second.name} are not both BPE or both unigram")
@@ -76,7 +76,7 @@ def merge(
         words = [token_bytes(each.token, byte_level=False).decode() for each in tokens]
         probes = [*cut_passages("\n".join(words)), *spread(general_text(), 20)]
         libraries = check_extension(folder, opened, probes, transformers=check_transformers)
-        merged = Tokenizer.load(folder)
+        merged = Tokenizer.load(folder, "reference")
 
     return MergeSummary(
         output=str(output),

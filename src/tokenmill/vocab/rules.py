@@ -29,8 +29,10 @@ def stays_in_a_word(token: bytes) -> bool:
     """SentencePiece's habit, since it has no pre-tokenizer: letters, digits or marks, not a mix."""
     word = _text(token).removeprefix(" ")
     classes = {unicodedata.category(character)[0] for character in word}
-    within = ({"L", "M"}, {"N"}, {"P", "S"})
-    return len(word) <= _LONGEST_WORD and (len(word) == 1 or any(classes <= c for c in within))
+    within = ({"L", "M"}, {"N"}, {"P", "S"}, {"Z"})
+    return len(word) <= _LONGEST_WORD and (
+        len(_text(token)) == 1 or any(classes <= c for c in within)
+    )
 
 
 def crosses_a_boundary(pre_tokenizer: Any) -> Rule:

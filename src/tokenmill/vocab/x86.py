@@ -21,7 +21,7 @@ TELLTALE = re.compile(
     r"""
     # registers
     %(?:r[a-ds0-9i]|e[a-ds]|[xyz]m|fs:) | r[bs]p | r[bcd]x | e[a-d]x | [xyz]mm
-    | \Arax | \A[re][sd]i\n
+    | \A[re][sd]i\n
     # operands
     | ,% | \(%[re] | [0-9a-f]\(% | \$0x | [a-z],-0 | [ ]{2}[%$]
     # jump and call targets
