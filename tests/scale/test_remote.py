@@ -84,6 +84,14 @@ def test_remote_files_give_the_rows_of_local_ones(server, tiny, tmp_path, small_
     assert tokenmill.verify(tmp_path / "glob", retokenize=True, workers=1).retokenized == 299
 
 
+def test_split_gives_the_bytes_of_a_local_file(server, tiny, tmp_path, small_shards):
+    local = write_texts(tmp_path / "in.jsonl", sentences(100))
+    server.files.pipe_file("bucket/long.jsonl", local.read_bytes())
+    for name, source in (("near", local), ("far", "s3://bucket/long.jsonl")):
+        assert tokenmill.split(source, tiny, tmp_path / name, max_tokens=24, workers=1).pieces
+    assert (tmp_path / "far").read_bytes() == (tmp_path / "near").read_bytes()
+
+
 def test_an_object_is_compared_by_its_etag(server, tiny, tmp_path):
     server.files.pipe_file("bucket/one.txt", b"red")
     tokenmill.pretrain("s3://bucket/one.txt", tiny, tmp_path)

@@ -66,7 +66,7 @@ def test_pieces_fit_and_rejoin(subject, name, parts, limit, reserve, overlap_sha
         assert count(text[after.start : before.end]) - added <= overlap
     if not overlap:
         assert "".join(text[start:end] for start, end, _ in spans) == text
-    if max(count(text), len(tokenizer.encode(text)) + added) <= limit:
+    if all(len(tokenizer.encode(text, parse_special=p)) + added <= limit for p in (False, True)):
         assert len(spans) == 1
 
 
