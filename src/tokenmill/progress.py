@@ -12,6 +12,7 @@ log = logging.getLogger("tokenmill")
 Advance = Callable[[int], None]
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_REDRAWS = 0.1
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -53,12 +54,16 @@ def progress(label: str, total: int, unit: str = "B") -> Iterator[Advance]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     columns = (label, BarColumn(), TaskProgressColumn(), "{task.description}")
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    # Redrawn by hand, because a thread to do it would keep workers from being forked.
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=total)
 
         def move_bar(amount: int) -> None:
-            nonlocal done
+            nonlocal done, last_line
             done += amount
-            bar.update(task, completed=done, description=pace())
+            if time.monotonic() - last_line >= _SECONDS_BETWEEN_REDRAWS:
+                last_line = time.monotonic()
+                bar.update(task, completed=done, description=pace(), refresh=True)
 
         yield move_bar

@@ -40,7 +40,7 @@ def test_every_token_is_in_one_row(how, lengths, seq_len, chunks, window):
         assert all(fill(row) == seq_len for row in rows[:-1])
     else:
         assert sorted(tokens) == expected
-        assert sum(map(len, rows)) == sum(-(-length // seq_len) for length in lengths)
+        assert all(n == lengths[d] or lengths[d] > seq_len for row in rows for d, _, n in row)
 
 
 @given(LENGTHS)
@@ -53,6 +53,11 @@ def test_best_fit_fills_rows_as_the_textbook_loop_does(lengths):
         else:
             fills.append(length)
     assert sorted(map(fill, packed_rows(lengths, "best-fit", 40))) == sorted(fills)
+
+
+def test_overlong_documents_fill_the_gaps_that_short_ones_cannot():
+    rows = packed_rows([60] * 50 + [100] * 5 + [3000], "best-fit", 100)
+    assert [fill(row) for row in rows] == [100] * 65
 
 
 def test_best_fit_rows_are_not_in_order_of_length():

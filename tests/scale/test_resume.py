@@ -23,6 +23,7 @@ from tokenmill.store.writer import ShardWriter
 COMMAND = [
     sys.executable,
     "-c",
+    "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'\n"
     "import tokenmill.sources.plan as plan; plan.SMALLEST_SHARD = 60_000\n"
     "from tokenmill.cli import main; main()",
 ]

@@ -58,6 +58,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:2] not in (["model"], ["decompile"]):
+        # NumPy's idle threads would slow the start, and keep workers from being forked.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take all of Unicode
     log.addHandler(_StandardError())

@@ -31,11 +31,13 @@ def run_tasks(
     workers: int | None = None,
     executor: ExecutorChoice = "local",
     on_progress: Advance = lambda amount: None,
+    preload: Callable[[], object] | None = None,
 ) -> Generator[tuple[int, Result], None, None]:
     """Yield each task's index and result as it finishes. Closing the generator stops the workers.
 
     `body` is pickled once for each worker, so what it caches lasts from task to task. A task whose
-    worker dies is run again, and so must be safe to repeat.
+    worker dies is run again, and so must be safe to repeat. `preload` fills those caches, for
+    when local workers can inherit them.
     """
     check_executor(workers, executor)
     if not tasks:
@@ -47,4 +49,4 @@ def run_tasks(
     else:
         from tokenmill.run.local import run_locally
 
-        yield from run_locally(body, tasks, workers or usable_cores(), on_progress)
+        yield from run_locally(body, tasks, workers or usable_cores(), on_progress, preload)

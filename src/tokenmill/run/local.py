@@ -1,112 +1,110 @@
-"""Run tasks in worker processes on this machine.
-
-Workers are fresh interpreters. Unlike `multiprocessing`, they never import the caller's script,
-so it needs no `__main__` guard, and one that dies is replaced without disturbing the others.
-"""
+"""Run tasks on this machine's cores. A worker that dies is replaced, and its task runs again."""
 
 import os
-import pickle
 import queue
-import subprocess
-import sys
-import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenmill.errors import WorkerDied
 from tokenmill.progress import Advance, warn
-from tokenmill.run.worker import ATTEMPTS, thread_limits
+from tokenmill.run.handles import Events, Forked, Handle, InDriver, Spawned, can_fork
+from tokenmill.run.worker import ATTEMPTS, Body, thread_limits
 
-Events = queue.SimpleQueue[tuple["_Worker", str, Any]]
+
+@contextmanager
+def _limited_to(threads: int) -> Iterator[None]:
+    """Binds the engines that start within the block, unless the user has set a limit."""
+    limits = {
+        name: value for name, value in thread_limits(threads).items() if name not in os.environ
+    }
+    os.environ.update(limits)
+    try:
+        yield
+    finally:
+        for name in limits:
+            del os.environ[name]
 
 
-class _Worker:
-    def __init__(self, body: bytes, threads: int, events: Events) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from tokenmill.run.worker import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **thread_limits(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
-            process_group=0,  # Ctrl-C is for the driver, which then stops the workers
-        )
-        self._unsent = [body]
-        self.task = -1
-        self._listener = threading.Thread(target=self._listen, args=(events,), daemon=True)
-        self._listener.start()
+def _return_freed_memory() -> None:
+    """Parsing a tokenizer leaves hundreds of freed megabytes that glibc would keep."""
+    import ctypes
 
-    def _listen(self, events: Events) -> None:
-        pipe: Any = self.process.stdout
-        try:
-            with pipe:
-                while True:
-                    kind, value = pickle.load(pipe)
-                    events.put((self, kind, value))
-        except Exception:  # a message cut short fails in many ways
-            events.put((self, "died", None))
-
-    def give(self, index: int, task: Any) -> None:
-        self.task = index
-        pipe: Any = self.process.stdin
-        with suppress(BrokenPipeError):  # its listener reports the death
-            for message in [*self._unsent, pickle.dumps(task)]:
-                pickle.dump(message, pipe)
-            pipe.flush()
-        self._unsent = []
-
-    def stop(self) -> int:
-        self.process.kill()
-        with suppress(BrokenPipeError):
-            self.process.stdin.close()  # type: ignore[union-attr]
-        return self.process.wait()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def run_locally(
-    body: Callable[[Any, Advance], Any], tasks: Sequence[Any], cores: int, on_progress: Advance
+    body: Body,
+    tasks: Sequence[Any],
+    cores: int,
+    on_progress: Advance,
+    preload: Callable[[], object] | None,
 ) -> Iterator[tuple[int, Any]]:
     count = min(cores, len(tasks))
-    if count == 1:
-        yield from ((index, body(task, on_progress)) for index, task in enumerate(tasks))
-        return
-    events: Events = queue.SimpleQueue()
-    pickled, waiting, deaths = pickle.dumps(body), deque(range(len(tasks))), Counter[int]()
-    workers: list[_Worker] = []
+    threads = cores // count
+    with _limited_to(threads):
+        if count == 1:
+            yield from ((index, body(task, on_progress)) for index, task in enumerate(tasks))
+            return
+        events: Events = queue.SimpleQueue()
+        workers: dict[Handle, int] = {}
+        try:
+            if preload and threads == 1 and can_fork():
+                # Loading a large tokenizer takes as long as encoding 200 MB, so it is done once.
+                preload()
+                _return_freed_memory()
+                workers[InDriver(body, events)] = -1
+                while len(workers) < count and can_fork():
+                    workers[Forked(body, events)] = -1
+            while len(workers) < count:
+                workers[Spawned(body, threads, events)] = -1
+            yield from _dispatch(
+                tasks, workers, events, lambda: Spawned(body, threads, events), on_progress
+            )
+        finally:
+            for worker in workers:
+                worker.stop()
 
-    def keep_busy(worker: _Worker) -> None:
+
+def _dispatch(
+    tasks: Sequence[Any],
+    workers: dict[Handle, int],
+    events: Events,
+    new_worker: Callable[[], Handle],
+    on_progress: Advance,
+) -> Iterator[tuple[int, Any]]:
+    """`workers` holds those that are alive, each with the index of its task."""
+    waiting, deaths = deque(range(len(tasks))), Counter[int]()
+
+    def keep_busy(worker: Handle) -> None:
         if waiting:
-            worker.give(index := waiting.popleft(), tasks[index])
+            workers[worker] = waiting.popleft()
+            worker.give(tasks[workers[worker]])
         else:
-            workers.remove(worker)
+            del workers[worker]
             worker.stop()
 
-    try:
-        for _ in range(count):
-            workers.append(_Worker(pickled, cores // count, events))
-        for worker in workers:
+    for worker in list(workers):
+        keep_busy(worker)
+    while workers:
+        worker, kind, value = events.get()
+        if (index := workers.get(worker)) is None:
+            continue
+        if kind == "progress":
+            on_progress(value)
+        elif kind == "error":
+            raise value
+        elif kind == "result":
             keep_busy(worker)
-        while workers:
-            worker, kind, value = events.get()
-            if worker not in workers:
-                continue
-            if kind == "progress":
-                on_progress(value)
-            elif kind == "error":
-                raise value
-            elif kind == "result":
-                index = worker.task
-                keep_busy(worker)
-                yield index, value
-            else:
-                status = worker.stop()
-                deaths[worker.task] += 1
-                if deaths[worker.task] == ATTEMPTS:
-                    raise WorkerDied(ATTEMPTS)
-                warn(f"A worker died (status {status}). Its task runs again.")
-                waiting.appendleft(worker.task)
-                workers.remove(worker)
-                workers.append(_Worker(pickled, cores // count, events))
-                keep_busy(workers[-1])
-    finally:
-        for worker in workers:
+            yield index, value
+        else:
+            del workers[worker]
             worker.stop()
+            deaths[index] += 1
+            if deaths[index] == ATTEMPTS:
+                raise WorkerDied(ATTEMPTS)
+            warn("A worker died. Its task runs again.")
+            waiting.appendleft(index)
+            keep_busy(new_worker())

@@ -212,7 +212,14 @@ def process_shards(
         with (
             progress(label, sum(part.size for task in tasks for part in task.shard)) as advance,
             closing(
-                run_tasks(body, tasks, workers=workers, executor=executor, on_progress=advance)
+                run_tasks(
+                    body,
+                    tasks,
+                    workers=workers,
+                    executor=executor,
+                    on_progress=advance,
+                    preload=partial(tokenizer.encode, "", parse_special=parse_special),
+                )
             ) as results,
         ):
             for index, result in results:

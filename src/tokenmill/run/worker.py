@@ -1,33 +1,41 @@
-"""The process at the other end of a local worker's pipes."""
+"""A local worker process, from the inside."""
 
 import os
 import pickle
 import queue
-import sys
 import threading
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tokenmill.progress import Advance
+
+Body = Callable[[Any, Advance], Any]
 
 ATTEMPTS = 3
 
 
 def thread_limits(threads: int) -> dict[str, str]:
     """Native engines start a thread for each core unless these say otherwise."""
-    names = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
-    return {**dict.fromkeys(names, str(threads)), "OPENBLAS_NUM_THREADS": "1"}
+    return {
+        "RAYON_NUM_THREADS": str(threads),
+        "FASTOKENS_BPE_THREADS": str(threads),
+        "TOKENIZERS_PARALLELISM": str(threads > 1).lower(),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
 
-def serve() -> None:
-    """Read a pickled body and then tasks from standard input; answer on standard output."""
-    answers = os.fdopen(os.dup(1), "wb")
+def serve(body: Body | None = None) -> NoReturn:
+    """Take tasks on standard input, after the body if none is given; answer on standard output."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
         # The pipe closes when the driver dies, however it dies, so no worker outlives it.
         try:
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                messages.put(pickle.load(requests))
         finally:
             os._exit(0)
 
@@ -40,12 +48,11 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    pickled_body, body = requests.get(), None
     while True:
-        task = requests.get()
         try:
-            body = body or pickle.loads(pickled_body)
-            answer("result", body(pickle.loads(task), lambda amount: answer("progress", amount)))
+            body = body or pickle.loads(messages.get())
+            task = pickle.loads(messages.get())
+            answer("result", body(task, lambda amount: answer("progress", amount)))
         except Exception as error:
             error.add_note(traceback.format_exc())
             answer("error", error)

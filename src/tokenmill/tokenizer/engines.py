@@ -1,7 +1,9 @@
 """Encode with the fast engine for as long as it agrees with the reference."""
 
 import random
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -107,9 +109,7 @@ class CheckedEngine:
         failure = None
         for spec in self._kind.fast_specs(parse_special):
             try:
-                self._fast[parse_special] = self._probed(
-                    FastEngine(spec, self._kind), parse_special
-                )
+                self._fast[parse_special] = self._probed(self._build(spec), parse_special)
                 return
             except (_Disagreement, ValueError) as error:
                 failure = error
@@ -117,11 +117,25 @@ class CheckedEngine:
         if failure:
             raise failure
 
+    def _build(self, spec: FastSpec) -> FastEngine:
+        """The fast engine frees the interpreter while it builds; the reference loads meanwhile."""
+
+        def load_reference() -> None:
+            with suppress(TokenmillError):  # raised again when the probes need it
+                self._kind.vocab_size  # noqa: B018
+
+        meanwhile = threading.Timer(0.01, load_reference)
+        meanwhile.start()
+        try:
+            return FastEngine(spec, self._kind)
+        finally:
+            meanwhile.join()
+
     def _probed(self, fast: FastEngine, parse_special: bool) -> FastEngine:
         probes = probe_texts(self._kind)
         actual = fast.encode(probes, parse_special)
         expected = self._kind.encode(probes, parse_special)
-        if not all(map(np.array_equal, actual, expected)):
+        if not all(np.array_equal(*pair) for pair in zip(actual, expected, strict=True)):
             raise _Disagreement("gave other ids than the reference on the probe texts")
         return fast
 
