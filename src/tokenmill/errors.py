@@ -23,7 +23,11 @@ class RecordError(TokenmillError):
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-class WorkerDied(TokenmillError):
+class PassingError(TokenmillError):
+    """The machine or the network failed, not the input: the same command may yet finish."""
+
+
+class WorkerDied(PassingError):
     def __str__(self) -> str:
         return (
             f"A worker died {self.args[0]} times on one task, most likely for lack of memory. "

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -66,6 +67,10 @@ FILES = {
     "[语料] *1.jsonl": LINES,
     "comma.csv": as_csv(),
     "excel.CSV": "\ufeff" + as_csv(delimiter=";") + ";\r\n",
+    "padded.csv": re.sub(
+        r"(?m)^(id|\d),", r"\1, ", as_csv(quoting=csv.QUOTE_NONNUMERIC).replace('"id"', "id")
+    )
+    + "  \n",
     "announced.csv": "sep=;\r\n" + as_csv(delimiter=";"),
     "tabs.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "a.parquet": as_parquet(),

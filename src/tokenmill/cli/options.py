@@ -32,7 +32,12 @@ Field = Annotated[
     str | None, Option(metavar="NAME", help="The field with the text. Default: text or content.")
 ]
 Separator = Annotated[
-    str | None, Option(metavar="TEXT", help=r"Divide plain text files here; \n is a line end.")
+    str | None,
+    Option(
+        metavar="TEXT",
+        help=r"Divide plain text files here; \n is a line end.",
+        callback=lambda text: text and text.replace(r"\n", "\n"),
+    ),
 ]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The input's encoding, if not UTF-8 or UTF-16.")

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from tokenmill.atomic import write_atomically
-from tokenmill.errors import TokenmillError, WorkerDied
+from tokenmill.errors import PassingError, TokenmillError
 from tokenmill.progress import warn
 from tokenmill.store.manifest import Job
 
@@ -84,7 +84,7 @@ class Workspace:
         try:
             yield
         except TokenmillError as error:
-            if not isinstance(error, WorkerDied):
+            if not isinstance(error, PassingError):
                 self.save("failure.json", ascii(error))
             raise
         self.remove()

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Generator, Iterator
+from typing import Any
 
 from tokenmill.errors import RecordError, TokenmillError
 from tokenmill.records import Record
@@ -50,14 +51,17 @@ class _Lines:
         return line
 
 
-def _delimiter(file: InputFile, head: bytes) -> tuple[str, bool]:
-    """Return the delimiter, and whether a first line of the form `sep=;` announced it."""
+def _dialect(file: InputFile, head: bytes) -> tuple[dict[str, Any], bool]:
+    """Return the csv module's settings, and whether a first line `sep=;` announced them."""
     text = head.decode("utf-8", "replace").lstrip("\r\n")
     if announced := re.match(r"sep=([,;\t|])[\r\n]", text):
-        return announced[1], True
+        return {"delimiter": announced[1]}, True
     header = re.split("[\r\n]", re.sub('"[^"]*"', "", text), maxsplit=1)[0]
     best = max("\t,;|" if file.suffix == ".tsv" else ",;\t|", key=header.count)
-    return best if best in header else _NO_DELIMITER, False
+    if best not in header:
+        return {"delimiter": _NO_DELIMITER}, False
+    padded = header.count(f"{best} ") == header.count(best)
+    return {"delimiter": best, "skipinitialspace": padded}, False
 
 
 def _header(file: InputFile, rows: Iterator[list[str]], lines: _Lines) -> list[str]:
@@ -79,12 +83,12 @@ def read_csv(
 ) -> Generator[Record, None, int]:
     """Yield the rows in a byte range that begins and ends between two of them."""
     csv.field_size_limit(2**31 - 1)
-    delimiter, announced = _delimiter(file, stream.head)
+    dialect, announced = _dialect(file, stream.head)
     lines = _Lines(stream)
     try:
         if announced:
             next(line for line in lines if line.strip())
-        rows = csv.reader(lines, delimiter=delimiter, strict=True)
+        rows = csv.reader(lines, strict=True, **dialect)
         names = _header(file, rows, lines)
         if start:
             lines.seek(stream.origin, start)
@@ -95,7 +99,7 @@ def read_csv(
             try:
                 if (cells := next(rows, None)) is None:
                     break
-                if len(cells) != 1 and not any(cells):
+                if _is_blank(cells, len(names)):
                     continue
                 record.fields = _fields(names, cells, lines.broken)
             except csv.Error as error:
@@ -109,6 +113,11 @@ def read_csv(
         return lines.count
     finally:
         lines.release()
+
+
+def _is_blank(cells: list[str], columns: int) -> bool:
+    """Under a single heading, a cell that is there is a record, however empty."""
+    return not any(map(str.strip, cells)) if columns > 1 else not cells
 
 
 def _fields(names: list[str], cells: list[str], broken: bool) -> dict[str, str]:

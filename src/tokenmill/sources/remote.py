@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tokenmill.errors import TokenmillError, require_extra
+from tokenmill.errors import PassingError, TokenmillError, require_extra
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ def _retrying(url: str, action: Callable[[], Result]) -> Result:
         except Exception as error:  # each storage client has error types of its own
             final = isinstance(error, _FINAL_ERRORS) or "Credentials" in type(error).__name__
             if final or not pauses:
-                raise TokenmillError(
+                raise PassingError(
                     f"Cannot read {url} ({type(error).__name__}: {error}). "
                     "Check the address and your credentials, then run the same command again."
                 ) from None
