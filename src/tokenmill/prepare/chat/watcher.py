@@ -170,7 +170,7 @@ class Watcher(Sandbox):
                 self._seek(fixed, text)
         return _COMPARISONS[operator](left, right)
 
-    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, name: str, function: Any) -> Callable[..., Any]:
         # Some are handed a context or the environment before their value.
         first = int(hasattr(function, "jinja_pass_arg"))
 
