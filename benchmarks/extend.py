@@ -28,10 +28,11 @@ from tokenmill.vocab.specs import load_spec, merge_pairs, unreachable_tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 1892
+COSTS = ("seconds", "CPU seconds", "MB, largest process")
 
 
 def extend(base, corpus, output, *options):
-    """Run the command; return its tokenizer, its seconds and its largest process in MB."""
+    """Run the command; return its tokenizer and its COSTS."""
     command = [sys.executable, "-m", "tokenmill", "tokenizer", "extend", base, corpus, "-o", output]
     started = time.perf_counter()
     process = subprocess.Popen([*map(str, [*command, *options])], stdout=subprocess.DEVNULL)
@@ -39,7 +40,8 @@ def extend(base, corpus, output, *options):
     seconds = time.perf_counter() - started
     if status:
         sys.exit("extend failed")
-    return stock(output), seconds, usage.ru_maxrss // 1000
+    cpu = usage.ru_utime + usage.ru_stime
+    return stock(output), (f"{seconds:.1f}", f"{cpu:.1f}", usage.ru_maxrss // 1000)
 
 
 def stock(name):
@@ -72,15 +74,15 @@ def assembly(arguments, scratch):
     prose = novel(arguments.data)
     code = [path.read_text(errors="replace") for path in sorted(arguments.c_folder.rglob("*.c"))]
     print(f"{sum(map(len, prose)):,} characters of prose, {sum(map(len, code)):,} of C")
-    rows = [("base", "saving", "prose changed", "C changed", "seconds", "MB")]
+    rows = [("base", "saving", "prose changed", "C changed", *COSTS)]
     for name in arguments.bases:
         keep_digits = ["--keep-digits"] if arguments.keep_digits else []
         source = SMOLLM2 if name == "smollm2" else arguments.data / "tokenizers" / name
         options = ["--new-tokens", arguments.new_tokens, "--domain", "asm", *keep_digits]
-        new, seconds, memory = extend(source, arguments.corpus, scratch / name, *options)
+        new, costs = extend(source, arguments.corpus, scratch / name, *options)
         base = stock(source)
         changes = (changed(base, new, texts) for texts in (prose, code))
-        rows.append((name, saving(base, new, listings), *changes, f"{seconds:.1f}", memory))
+        rows.append((name, saving(base, new, listings), *changes, *costs))
     return rows
 
 
@@ -110,7 +112,7 @@ def chinese(arguments, scratch):
     rows = [("method", "new tokens", "saving", "unreachable", "prose changed")]
     for count in (arguments.new_tokens, 8000):
         options = ["--new-tokens", count, "--val", 0]
-        continued, _, _ = extend(SMOLLM2, scratch / "first.jsonl", scratch / str(count), *options)
+        continued, _ = extend(SMOLLM2, scratch / "first.jsonl", scratch / str(count), *options)
         for method, new in (("extend", continued), ("append", appended(texts[:cut], count))):
             added = new.get_vocab().keys() - base.get_vocab().keys()
             figures = saving(base, new, texts[cut:]), len(unreachable_tokens(new, added))
@@ -131,11 +133,11 @@ def scale(arguments, scratch):
             )
             instructions += listing.count("\n") - 1
             file.write(json.dumps({"asm": listing}) + "\n")
-    rows = [("--sample-mb", "instructions", "seconds", "MB")]
+    rows = [("--sample-mb", "instructions", *COSTS)]
     for sample in arguments.sample_mb:
         options = ["--new-tokens", arguments.new_tokens, "--domain", "asm", "--sample-mb", sample]
-        _, seconds, memory = extend(SMOLLM2, scratch / "large.jsonl", scratch / sample, *options)
-        rows.append((sample, instructions, f"{seconds:.1f}", memory))
+        _, costs = extend(SMOLLM2, scratch / "large.jsonl", scratch / sample, *options)
+        rows.append((sample, instructions, *costs))
     return rows
 
 

@@ -6,22 +6,15 @@ from collections.abc import Callable
 from tokenizers import Regex, pre_tokenizers
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.splits import ALONE, DIGITS_THEN_GPT2, GPT2, LINE_START, split_stage
 from tokenmill.vocab.specs import Spec, stages_of
 
-# Spelled as look-arounds, which every engine reads alike; `^` and `$` they do not.
-_LINE_START = r"(?<![^\n])"
 _LINE_END = r"(?![^\r\n])"
-_ALONE = r"(?<![\s\S]){}(?![\s\S])"
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_DIGITS_THEN_GPT2 = (
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
-)
 
 
 def line_regex(pattern: str) -> str:
     """From the pattern of a line's text to that of the line with its end."""
-    anchors = {"^": _LINE_START, "$": _LINE_END}
+    anchors = {"^": LINE_START, "$": _LINE_END}
     pieces = r"\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|\(\?P<|[$^]"
     portable = re.sub(
         pieces, lambda found: {**anchors, "(?P<": "(?<"}.get(found[0], found[0]), pattern
@@ -36,7 +29,7 @@ def line_regex(pattern: str) -> str:
 
 def line_matcher(regex: str) -> Callable[[str], bool]:
     """Tests a line with the regular-expression engine that the tokenizer will use."""
-    remover = pre_tokenizers.Split(Regex(_ALONE.format(regex)), "removed")
+    remover = pre_tokenizers.Split(Regex(ALONE.format(regex)), "removed")
     return lambda line: not remover.pre_tokenize_str(line)
 
 
@@ -51,25 +44,21 @@ def add_gate(pre_tokenizer: Spec | None, regex: str, *, indented: bool) -> Spec:
         raise _cannot_gate("adds a prefix space or splits after mapping bytes")
     splits = [_as_split(stage) for stage in stages]
     if byte_level.get("use_regex", True):
-        if splits[-1:] == [_split(r"\p{N}")]:
+        if splits[-1:] == [split_stage(r"\p{N}")]:
             # As one stage, or the text after a digit would look like the start of a line.
-            splits[-1] = _split(_DIGITS_THEN_GPT2)
+            splits[-1] = split_stage(DIGITS_THEN_GPT2)
         else:
-            splits.append(_split(_GPT2))
-    gated = [_split(_LINE_START + regex)] if indented else []
+            splits.append(split_stage(GPT2))
+    gated = [split_stage(LINE_START + regex)] if indented else []
     for split in splits:
-        gate = _ALONE.format(regex) if gated else _LINE_START + regex
+        gate = ALONE.format(regex) if gated else LINE_START + regex
         gated.append({**split, "pattern": {"Regex": f"{gate}|{split['pattern']['Regex']}"}})
     return {"type": "Sequence", "pretokenizers": [*gated, {**byte_level, "use_regex": False}]}
 
 
-def _split(regex: str) -> Spec:
-    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-
-
 def _as_split(stage: Spec) -> Spec:
     if stage["type"] == "Digits":
-        return _split(r"\p{N}" if stage["individual_digits"] else r"\p{N}+")
+        return split_stage(r"\p{N}" if stage["individual_digits"] else r"\p{N}+")
     keeps_matches = (stage.get("behavior"), stage.get("invert")) in {
         ("Isolated", False),
         ("Isolated", True),
