@@ -44,6 +44,13 @@ def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, 
     assert summary.dtype == ("uint32" if name == "qwen3" else "uint16")
 
 
+def assert_fast_and_exact(path, texts):
+    tokenizer, encode = Tokenizer.load(path), reference_encoder(path)
+    encoded = tokenizer.encode_batch(texts)
+    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
+    assert tokenizer.take_report().name == "fastokens"
+
+
 @pytest.mark.parametrize("name", REAL)
 def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
     parts = [
@@ -55,13 +62,7 @@ def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
     ]
     chance = random.Random(0)
     texts = ["".join(chance.choices(parts, k=chance.randint(1, 14))) for _ in range(4000)]
-    tokenizer, encode = (
-        Tokenizer.load(real_tokenizer(name)),
-        reference_encoder(real_tokenizer(name)),
-    )
-    encoded = tokenizer.encode_batch(texts)
-    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
-    assert tokenizer.take_report().name == "fastokens"
+    assert_fast_and_exact(real_tokenizer(name), texts)
 
 
 @pytest.mark.slow
@@ -69,13 +70,7 @@ def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
 def test_every_character_has_the_references_ids(name, real_tokenizer):
     characters = [chr(c) for c in range(0x34000) if not 0xD800 <= c < 0xE000]
     texts = [f"a{c}'s {c}.a  {c}e\u0323{c}\u0301\u3000{c}" for c in characters]
-    tokenizer, encode = (
-        Tokenizer.load(real_tokenizer(name)),
-        reference_encoder(real_tokenizer(name)),
-    )
-    encoded = tokenizer.encode_batch(texts)
-    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
-    assert tokenizer.take_report().name == "fastokens"
+    assert_fast_and_exact(real_tokenizer(name), texts)
 
 
 @pytest.mark.parametrize("name", ["smollm2", "deepseek"])

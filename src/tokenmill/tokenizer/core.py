@@ -15,7 +15,7 @@ from tokenmill.records import EngineReport
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.engines import CheckedEngine, EngineChoice
 from tokenmill.tokenizer.files import CONFIG_FILE, TEMPLATE_FILE, read_files
-from tokenmill.tokenizer.kinds import open_kind
+from tokenmill.tokenizer.kinds import is_byte_level, open_kind
 from tokenmill.tokenizer.widths import TokenWidths
 
 
@@ -117,6 +117,10 @@ class Tokenizer:
     @cached_property
     def widths(self) -> TokenWidths:
         return TokenWidths(self._kind)
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return is_byte_level(self._kind)
 
     @cached_property
     def prefix_ids(self) -> list[int]:

@@ -224,6 +224,11 @@ class NanoKind:
 Kind = JsonKind | SentencePieceKind | NanoKind
 
 
+def is_byte_level(kind: Kind) -> bool:
+    """Whether tokens spell bytes in GPT-2's alphabet, where a space is Ġ."""
+    return any("Ġ" in (kind.id_to_token(i) or "") for i in kind.encode(["a b"], False).ids.tolist())
+
+
 def open_kind(files: dict[str, bytes], name: str) -> Kind:
     if JSON_FILE not in files:
         return SentencePieceKind(files[SENTENCEPIECE_FILE], name)

@@ -25,10 +25,7 @@ class Spelling:
         self._bytes = np.empty(tokenizer.vocab_size, object)
         self._widths = np.full(tokenizer.vocab_size, -1, np.int32)
         self._added = set(tokenizer.added_tokens)
-        self._byte_level = any(
-            "Ġ" in (tokenizer.id_to_token(token_id) or "")
-            for token_id in tokenizer.encode("a b", parse_special=True)
-        )
+        self._byte_level = tokenizer.is_byte_level
         self._word_pieces = tokenizer.token_to_id("##s") is not None and not self._byte_level
 
     def positions(self, ids: NDArray[np.uint32]) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tokenizer.kinds import Kind
+from tokenmill.tokenizer.kinds import Kind, is_byte_level
 
 # How the byte-level alphabet spells 0x80 to 0xBF, the bytes that start no character.
 _CONTINUATIONS = dict.fromkeys([*range(0x122, 0x144), *range(0xA1, 0xC0)])
@@ -14,7 +14,7 @@ class TokenWidths:
 
     def __init__(self, kind: Kind) -> None:
         self._kind = kind
-        self._byte_level = None not in map(kind.token_to_id, "ĠĊĢłŃ")
+        self._byte_level = is_byte_level(kind)
         self._widths = np.full(kind.vocab_size, -1, np.int32)
         known = {f"<0x{byte:02X}>": int(not 0x80 <= byte < 0xC0) for byte in range(256)}
         known |= {token: len(token) for token in kind.added_tokens}
