@@ -33,9 +33,12 @@ class Batch(NamedTuple):
 
 
 def collate(rows: Sequence[Row]) -> Batch:
-    input_ids = np.array([row.ids for row in rows], np.int64)
-    labels = np.where([row.loss_mask for row in rows], input_ids, IGNORED_LABEL)
-    seq_len = input_ids.shape[1]
+    seq_len = len(rows[0].ids)
+    # One block, which the allocator then reuses; three would be handed back to the system.
+    input_ids, labels, position_ids = np.empty((3, len(rows), seq_len), np.int64)
+    np.concatenate([row.ids for row in rows], out=input_ids.reshape(-1))
+    labels[:] = input_ids
+    labels[~np.array([row.loss_mask for row in rows])] = IGNORED_LABEL
     lengths: list[int] = []
     for row in rows:
         lengths += (pieces := row.lengths.tolist())
@@ -43,11 +46,9 @@ def collate(rows: Sequence[Row]) -> Batch:
             lengths.append(padding)
     bounds = np.cumsum([0, *lengths])
     labels.reshape(-1)[bounds[:-1]] = IGNORED_LABEL
-    position_ids = np.arange(input_ids.size)
-    position_ids -= bounds[:-1].repeat(lengths)
-    return Batch(
-        input_ids, labels, position_ids.reshape(-1, seq_len), bounds.astype(np.int32), max(lengths)
-    )
+    counting = np.arange(seq_len)
+    np.concatenate([counting[:length] for length in lengths], out=position_ids.reshape(-1))
+    return Batch(input_ids, labels, position_ids, bounds.astype(np.int32), max(lengths))
 
 
 class Loader:

@@ -122,7 +122,7 @@ def content_hash(text: str) -> bytes:
 def utf8(text: str) -> bytes:
     """JSON can spell half of a surrogate pair, which no tokenizer or file can hold."""
     try:
-        if len(text) > 256 and not text.isascii():
+        if 256 < len(text) < 2**22 and not text.isascii():
             msgspec.msgpack.encode(
                 text
             )  # leaves the UTF-8 cached in the string, for the engine too

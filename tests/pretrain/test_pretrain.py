@@ -256,6 +256,23 @@ def test_sections_of_a_huge_file_join_to_the_ids_of_the_whole(
     assert tokenmill.verify(tmp_path / "o", retokenize=True, workers=1).retokenized > 10
 
 
+@pytest.mark.parametrize("name", ["tiny", "llama", "qwen3"])
+def test_a_long_record_is_encoded_in_parts_with_the_ids_of_the_whole(
+    build, name, tiny, real_tokenizer, tmp_path, monkeypatch
+):
+    for setting in (
+        "prepare.framing.LONG_TEXT",
+        "tokenizer.cuts.LONG_TEXT",
+        "tokenizer.cuts._PART",
+    ):
+        monkeypatch.setattr(f"tokenmill.{setting}", 1200)
+    path = tiny if name == "tiny" else real_tokenizer(name)
+    text = "\r\n".join(sentences(1500))
+    build(["short", text], tokenizer=path)
+    ids = documents_by_place(tmp_path / "out")["in.jsonl", 2]
+    assert ids[int(name != "qwen3") : -1] == reference_encoder(path)(text)
+
+
 def test_limit_reads_only_the_first_records(build, small_shards, tmp_path):
     assert build(sentences(300), limit=7).records.read == 7
     assert lines_in(tmp_path / "out", "train") == set(range(1, 8))

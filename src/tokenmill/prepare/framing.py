@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from tokenmill.records import Record
 from tokenmill.tokenizer import Encoded, Tokenizer
+from tokenmill.tokenizer.cuts import LONG_TEXT, encode_after
 
 
 def frame(
@@ -18,11 +19,15 @@ def frame(
     """Return the documents of the texts that gave any token, and which texts those are."""
     begins = np.array([not record.context for record in records], np.bool_)
     ends = np.array([not record.unfinished for record in records], np.bool_)
-    if begins.all():
+    if begins.all() and max(map(len, texts), default=0) <= LONG_TEXT:
         encoded = tokenizer.encode_batch(texts, parse_special=parse_special)
     else:
-        contexts = [record.context for record in records]
-        encoded = _encode_in_context(tokenizer, contexts, texts, parse_special)
+        parts = [
+            encode_after(tokenizer, parse_special, record.context, text)
+            for record, text in zip(records, texts, strict=True)
+        ]
+        encoded = Encoded(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
+        del parts
 
     lengths = encoded.lengths
     has_tokens = lengths > 0
@@ -36,22 +41,3 @@ def frame(
         ids[positions], is_text[positions] = token_id, False
     ids[is_text] = encoded.ids
     return Encoded(ids, offsets), has_tokens
-
-
-def _encode_in_context(
-    tokenizer: Tokenizer, contexts: list[str], texts: list[str], parse_special: bool
-) -> Encoded:
-    before = tokenizer.encode_batch(contexts, parse_special=parse_special)
-    joined = [context + text for context, text in zip(contexts, texts, strict=True)]
-    both = tokenizer.encode_batch(joined, parse_special=parse_special)
-    parts = []
-    for index in range(len(texts)):
-        context, ids = before.of(index), both.of(index)
-        if not np.array_equal(context, ids[: len(context)]):
-            # No clean cut existed, and a token spans this one.
-            ids, context = (
-                tokenizer.encode_batch([texts[index]], parse_special=parse_special).ids,
-                context[:0],
-            )
-        parts.append(ids[len(context) :])
-    return Encoded(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
