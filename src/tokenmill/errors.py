@@ -1,7 +1,9 @@
 """The errors that a user can act on, and the checks that raise them."""
 
 import importlib.util
+import operator
 from collections.abc import Collection
+from typing import SupportsIndex
 
 
 class TokenmillError(Exception):
@@ -44,6 +46,13 @@ def require_range(option: str, value: float, least: float, most: float | None = 
     if not (value >= least and (most is None or value <= most)):
         wanted = f"at least {least}" if most is None else f"from {least} to {most}"
         raise TokenmillError(f"{option} must be {wanted}, not {value}.")
+
+
+def whole_number(option: str, value: SupportsIndex) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TokenmillError(f"{option} must be a whole number, not {value!r}.") from None
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -124,8 +124,16 @@ def test_different_tokenizers_are_refused_and_resaved_ones_are_not(build, tiny, 
     with pytest.raises(TokenmillError, match="different tokenizers"):
         tokenmill.mix({a: 1, b: 1}, tmp_path / "o")
     resaved = shutil.copytree(tiny, tmp_path / "resaved") / "tokenizer.json"
-    resaved.write_text(json.dumps(json.loads(resaved.read_text())))
+    resaved.write_text(json.dumps({**json.loads(resaved.read_text()), "post_processor": None}))
     assert tokenmill.mix({a: 1, build("c", sentences(30, 1), resaved): 1}, tmp_path / "o").sources
+    assert tokenmill.verify(tmp_path / "o", retokenize=True).retokenized == 60
+
+
+def test_a_damaged_source_is_refused(build, tmp_path):
+    shard = build("a", sentences(30)) / "shards/00000.ids"
+    shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(TokenmillError, match=r"00000\.ids does not match"):
+        tokenmill.repack(tmp_path / "a", tmp_path / "o", seq_len=9)
 
 
 @pytest.mark.parametrize("argument", ["a", "a=x", "a=0", "a=nan"])

@@ -1,8 +1,11 @@
 import json
+import pickle
 import shutil
 from functools import partial
 
 import numpy as np
+import psutil
+import pyarrow.parquet
 import pytest
 from corpora import (
     all_rows,
@@ -324,6 +327,41 @@ def test_a_users_file_with_one_of_our_names_is_never_replaced(build, tmp_path, n
     with pytest.raises(TokenmillError, match="is not tokenmill's"):
         build(["red"], overwrite=True)
     assert (tmp_path / "out" / name).read_text() == '{"mine": 1}'
+
+
+def test_a_failed_overwrite_keeps_the_tokenizer_that_it_was_given(build, tmp_path):
+    build(["red"])
+    options = {"tokenizer": tmp_path / "out/tokenizer", "overwrite": True}
+    with pytest.raises(TokenmillError, match="Nothing was kept"):
+        build(["fox"], field="typo", **options)
+    assert build(["fox"], seq_len=np.int64(8), **options).seq_len == 8
+
+
+def test_an_open_dataset_never_reads_its_replacement(build, tmp_path):
+    build(["red"])
+    dataset = tokenmill.open_dataset(tmp_path / "out")
+    pickled = pickle.dumps(dataset)
+    build(["blue fox"], overwrite=True)
+    for read in (lambda: dataset[0], lambda: pickle.loads(pickled)):
+        with pytest.raises(TokenmillError, match="changed since it was opened"):
+            read()
+
+
+def test_mapped_shards_hold_no_file_open(build, small_shards, tmp_path):
+    build(sentences(500))
+    before = psutil.Process().num_fds()
+    dataset = tokenmill.open_dataset(tmp_path / "out")
+    assert len(list(dataset.documents())) == 500 and len(dataset.manifest.shards) > 20
+    assert psutil.Process().num_fds() <= before
+
+
+def test_parquet_gives_a_group_field_with_an_underscore(tiny, tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"_id": [1], "text": ["red"]}), tmp_path / "a.parquet"
+    )
+    assert tokenmill.pretrain(
+        tmp_path / "a.parquet", tiny, tmp_path / "o", group_by="_id"
+    ).records.kept
 
 
 def test_the_command_prints_json_and_keeps_warnings_apart(tiny, tmp_path):

@@ -198,6 +198,52 @@ def test_the_deepest_nesting(tmp_path, layout):
     assert corpus.counts.reasons == {"nested too deeply": 2}
 
 
+MANY = [{"id": number, "text": f"text {number}"} for number in range(3000)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "[" + ", ".join(json.dumps(record, indent=2) for record in MANY) + "\n]",
+        "[\n" + ",\n".join(map(json.dumps, MANY)) + "\n]",
+        json.dumps(MANY, indent=4),
+        "id,text\n" + "".join(f'{record["id"]},"{record["text"]}"\n' for record in MANY),
+    ],
+    ids=["hugging", "one a line", "pretty", "csv"],
+)
+def test_lost_quotes_swallow_no_other_record(tmp_path, content):
+    name = "a.csv" if content.startswith("id") else "a.json"
+    corpus = Corpus(write(tmp_path, name, re.sub(r'(text \d*10)"', r"\1", content)))
+    assert list(corpus.texts()) == [r["text"] for r in MANY if r["id"] % 100 != 10]
+    assert corpus.counts.rejected == 30
+
+
+def test_a_lost_quote_that_hides_the_rest_is_an_error(tmp_path):
+    content = json.dumps(MANY).replace('text 10"', "text 10")[:-1] + "\n]"
+    with pytest.raises(TokenmillError, match="hides the records after it"):
+        list(Corpus(write(tmp_path, "a.json", content)).texts())
+
+
+@pytest.mark.parametrize("later", ["plain", 'said he"', '"Yes," he said'])
+def test_tab_separated_text_may_have_stray_quotes(tmp_path, later):
+    texts = ["one", '"Well, he said', "three", later, "five"]
+    content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    assert list(Corpus(write(tmp_path, "a.tsv", content), strict=True).texts()) == texts
+
+
+def test_encoding_leaves_the_utf8_files_of_a_folder_alone(tmp_path):
+    for codec in ("utf-8", "latin-1"):
+        write(tmp_path, f"{codec}.txt", "café déjà vu".encode(codec))
+    assert list(Corpus(tmp_path, encoding="latin-1").texts()) == ["café déjà vu"] * 2
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["ภาษาไทย", "हिन्दी", "русский"])
+def test_utf16_of_other_alphabets_needs_no_mark(tmp_path, codec, word):
+    text = f"{word * 30}\n" * 3
+    assert list(Corpus(write(tmp_path, "a.txt", text.encode(codec))).texts()) == [text]
+
+
 def test_a_spreadsheet_is_not_read_as_text(tmp_path):
     with pytest.raises(TokenmillError, match="a zip archive or a spreadsheet"):
         list(Corpus(write(tmp_path, "a.xlsx", b"PK\x03\x04....")).texts())

@@ -62,7 +62,7 @@ def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
     ]
     chance = random.Random(0)
     texts = ["".join(chance.choices(parts, k=chance.randint(1, 14))) for _ in range(4000)]
-    assert_fast_and_exact(real_tokenizer(name), texts)
+    assert_fast_and_exact(real_tokenizer(name), [*texts, *(run * 9000 for run in "= █\n")])
 
 
 @pytest.mark.slow
@@ -140,6 +140,15 @@ def test_an_engine_that_is_wrong_on_the_newest_token_is_never_used(tiny, wrong_o
     tokenizer = Tokenizer({"tokenizer.json": json.dumps(spec).encode()}, "extended")
     tokenizer.encode("harmless")
     assert "probe" in tokenizer.take_report().fault
+
+
+def test_the_stored_ids_of_a_long_text_are_sampled(tiny, wrong_on):
+    tokenizer = Tokenizer.load(tiny)
+    tokenizer.encode("past the probes")
+    wrong_on("QQ")
+    text = "QQ".join(sentences(500))
+    assert tokenizer.encode(text) == reference_encoder(tiny)(text)
+    assert "other ids" in tokenizer.take_report().fault
 
 
 def test_retokenizing_finds_the_one_document_that_sampling_missed(tiny, tmp_path, wrong_on):

@@ -52,6 +52,23 @@ def test_a_byte_level_file_labelled_as_llama_is_read_as_written(tiny, tmp_path):
     assert tokenizer.decode(ids) == "push the frame"
 
 
+@pytest.mark.parametrize("model", ["unigram", "bpe"])
+def test_a_model_that_knows_a_special_token_never_makes_it_of_text(tmp_path, model):
+    pieces = ["<unk>", "</s>", *"</s>a ", "</", "s>"]
+    merges = [("<", "/"), ("s", ">"), ("</", "s>")]
+    saved = tokenizers.Tokenizer(
+        tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0)
+        if model == "unigram"
+        else tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges)
+    )
+    saved.add_special_tokens(["</s>"])
+    saved.add_tokens(["<think>"])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.encode("a</s><think>") == [6, 8, 9, 10]
+    assert tokenizer.encode("a</s><think>", parse_special=True) == [6, 1, 10]
+
+
 def test_the_largest_id_counts_when_ids_have_gaps(tmp_path):
     model = tokenizers.models.WordLevel({"?": 0, "far": 70_000}, unk_token="?")
     tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import msgspec
 import numpy as np
 
-from tokenmill.errors import RecordError, require_range
+from tokenmill.errors import RecordError, require_range, whole_number
 from tokenmill.jobs.duplicates import document_tables, list_duplicates
 from tokenmill.jobs.folder import dataset_folder, scratch_folder
 from tokenmill.jobs.indexing import LONGEST_ROW, SplitIndexer
@@ -64,6 +64,8 @@ class RowOptions(msgspec.Struct, frozen=True):
     dedup: bool
 
     def __post_init__(self) -> None:
+        for name in ("seq_len", "seed", "val_seed"):
+            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
         require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
         require_range("--val", self.val, 0, 1)
 
@@ -127,7 +129,8 @@ def build_dataset(
     }
     job = Job(command, options, tokenizer.content_hash, files)
     listing = str(folder / REJECTED_FILE)
-    with dataset_folder(folder, job, overwrite=overwrite) as workspace:
+    carried = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.files.items()}
+    with dataset_folder(folder, job, overwrite=overwrite, spared=carried) as workspace:
         if isinstance(workspace, Manifest):
             manifest = workspace
             advice = advise(manifest.records.reasons, manifest.counters)
@@ -159,8 +162,8 @@ def build_dataset(
             rules.enforce(manifest.records, processed.examples(), listing, advice)
             for indexer in indexers:
                 indexer.write(folder)
-        for name, content in tokenizer.files.items():
-            with checked_file(folder, f"{TOKENIZER_FOLDER}/{name}", manifest.files) as file:
+        for name, content in carried.items():
+            with checked_file(folder, name, manifest.files) as file:
                 file.write(content)
         write_manifest(folder, manifest)
     summary = summarise(folder, manifest, resumed_shards=processed.resumed)

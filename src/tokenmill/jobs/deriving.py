@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.atomic import atomic_file
-from tokenmill.errors import TokenmillError, require_choice, require_range
+from tokenmill.errors import TokenmillError, require_choice, require_range, whole_number
 from tokenmill.jobs.indexing import LONGEST_ROW
 from tokenmill.records import EngineReport, RecordCounts
 from tokenmill.sources.files import InputFile
@@ -20,13 +20,14 @@ from tokenmill.store.writer import checked_file
 
 def derived_job(command: str, sources: list[Dataset], output: Path, **options: Any) -> Job:
     """Check the sources, and that their documents can go in the rows that `options` ask for."""
+    options |= {name: whole_number(name, options[name]) for name in ("seq_len", "seed")}
     require_range("--seq-len", options["seq_len"], 2, LONGEST_ROW)
     require_choice("--pack", options["pack"], ("concat", "best-fit", "none"))
     for source in sources:
         if source.folder.resolve() == output.resolve():
             raise TokenmillError(f"{output} is both input and output. Choose another folder.")
-        for name in (f"{split}.order" for split in SPLITS):
-            if damage := source.manifest.files[name].damage(source.folder / name):
+        for name, info in source.manifest.files.items():
+            if damage := info.damage(source.folder / name):
                 raise TokenmillError(f"The dataset is damaged: {damage}. Copy or build it again.")
         if source.manifest.masked:
             _check_conversations(source, options["seq_len"], options["pack"])
@@ -85,11 +86,20 @@ def adopt_shards(job: Job, sources: list[Dataset], folder: Path) -> Manifest:
         for source in sources:
             with (source.folder / REJECTED_FILE).open("rb") as file:
                 shutil.copyfileobj(file, rejected)
-    for name in first.files:
-        if name.startswith(f"{TOKENIZER_FOLDER}/"):
-            _copy(sources[0].folder / name, folder / name)
-            manifest.files[name] = first.files[name]
+    for source in sources:
+        # Tokenizers with one vocabulary may still differ, and `verify` needs each origin's own.
+        own = tokenizer_folder(manifest, source.manifest.job)
+        for name, info in source.manifest.files.items():
+            renamed = name.replace(f"{TOKENIZER_FOLDER}/", f"{own}/")
+            if name.startswith(TOKENIZER_FOLDER) and renamed not in manifest.files:
+                _copy(source.folder / name, folder / renamed)
+                manifest.files[renamed] = info
     return manifest
+
+
+def tokenizer_folder(manifest: Manifest, origin: Job) -> str:
+    same = origin.tokenizer == manifest.job.tokenizer
+    return TOKENIZER_FOLDER if same else f"{TOKENIZER_FOLDER}-{origin.tokenizer}"
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

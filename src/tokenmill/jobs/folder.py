@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,8 @@ _LOCK_FILE = ".tokenmill.lock"
 _WORKSPACE = ".tokenmill-work"
 _OUR_NAMES = re.compile(
     r"manifest\.json|rejected\.jsonl|(train|val)\.(order|rows|spans)|shards/\d{5,}\.(ids|mask|docs)"
-    r"|tokenizer/(tokenizer\.(json|model)|tokenizer_config\.json|chat_template\.jinja|extension\.json)"
+    r"|tokenizer(-[0-9a-f]{32})?/"
+    r"(tokenizer\.(json|model)|tokenizer_config\.json|chat_template\.jinja|extension\.json)"
 )
 _PARTIAL_NAME = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
 
@@ -24,7 +25,7 @@ _PARTIAL_NAME = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
 def _our_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files that have a dataset's names: whole ones, and those that a killed run left."""
     whole, partial = list[Path](), list[Path]()
-    for path in [*folder.glob("*"), *folder.glob("shards/*"), *folder.glob("tokenizer/*")]:
+    for path in [*folder.glob("*"), *folder.glob("shards/*"), *folder.glob("tokenizer*/*")]:
         left = _PARTIAL_NAME.fullmatch(path.name)
         name = (path.with_name(left[1]) if left else path).relative_to(folder).as_posix()
         if _OUR_NAMES.fullmatch(name):
@@ -63,8 +64,13 @@ def _check_foreign(folder: Path, *, overwrite: bool) -> None:
 
 
 @contextmanager
-def dataset_folder(folder: Path, job: Job, *, overwrite: bool) -> Iterator[Manifest | Workspace]:
-    """Yield the manifest if this job is already finished here, else the workspace to build in."""
+def dataset_folder(
+    folder: Path, job: Job, *, overwrite: bool, spared: Collection[str] = ()
+) -> Iterator[Manifest | Workspace]:
+    """Yield the manifest if this job is already finished here, else the workspace to build in.
+
+    `spared` names files that the job replaces at its end, and may have been loaded from.
+    """
     if folder.exists() and not folder.is_dir():
         raise TokenmillError(f"{folder} is a file. Give -o a folder.")
     workspace = Workspace(folder / _WORKSPACE)
@@ -88,7 +94,8 @@ def dataset_folder(folder: Path, job: Job, *, overwrite: bool) -> Iterator[Manif
             workspace.start(job)
             (folder / MANIFEST_FILE).unlink(missing_ok=True)
         for path in partial if resumes else partial + whole:
-            path.unlink(missing_ok=True)
+            if path.relative_to(folder).as_posix() not in spared:
+                path.unlink(missing_ok=True)
         with workspace.running():
             yield workspace
             for path in _our_files(folder)[1]:  # of workers that died

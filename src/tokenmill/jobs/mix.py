@@ -19,7 +19,8 @@ from tokenmill.progress import warn
 from tokenmill.store.buckets import Buckets
 from tokenmill.store.dataset import Dataset, open_dataset
 from tokenmill.store.manifest import TOKENIZER_FOLDER, Manifest, SourceShare, write_manifest
-from tokenmill.store.tables import SPAN, Table, map_table
+from tokenmill.store.mapping import map_table
+from tokenmill.store.tables import SPAN, Table
 from tokenmill.tokenizer import Tokenizer
 
 _CANDIDATE = np.dtype([("key", "<u8"), ("span", SPAN), ("trained", "<u4")])

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.jobs.building import Encoder, WriteShard
+from tokenmill.jobs.deriving import tokenizer_folder
 from tokenmill.jobs.pretrain import TextEncoder
 from tokenmill.jobs.sft_encoder import SftEncoder
 from tokenmill.progress import progress
@@ -15,8 +16,9 @@ from tokenmill.run.shards import ShardOutput, process_shards
 from tokenmill.run.workspace import Workspace
 from tokenmill.sources.files import InputFile, current_version
 from tokenmill.sources.reader import ShardReader
-from tokenmill.store.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, read_manifest
-from tokenmill.store.tables import DOCUMENT, ROW_END, SPAN, map_table, read_chunks, shard_file
+from tokenmill.store.manifest import REJECTED_FILE, Manifest, read_manifest
+from tokenmill.store.mapping import map_table
+from tokenmill.store.tables import DOCUMENT, ROW_END, SPAN, read_chunks, shard_file
 from tokenmill.tokenizer import Tokenizer
 
 _ENCODERS: dict[str, type[Encoder]] = {"pretrain": TextEncoder, "sft": SftEncoder}
@@ -57,9 +59,8 @@ def verify(
         )
     documents = sum(shard.documents for shard in manifest.shards)
     if retokenize:
-        tokenizer = Tokenizer.load(folder / TOKENIZER_FOLDER, "reference")
         for origin in range(len(manifest.origins)):
-            _retokenize(folder, manifest, origin, tokenizer, workers)
+            _retokenize(folder, manifest, origin, workers)
     tokens = sum(shard.tokens for shard in manifest.shards)
     return Verified(
         str(folder), len(manifest.files), size, documents, tokens, documents * retokenize
@@ -102,10 +103,9 @@ class _WriteAndCompare(msgspec.Struct):
         return ShardOutput({}, {})
 
 
-def _retokenize(
-    folder: Path, manifest: Manifest, origin: int, tokenizer: Tokenizer, workers: int | None
-) -> None:
+def _retokenize(folder: Path, manifest: Manifest, origin: int, workers: int | None) -> None:
     job, reading = manifest.origins[origin].job, manifest.origins[origin].reading
+    tokenizer = Tokenizer.load(folder / tokenizer_folder(manifest, job), "reference")
     numbers = [number for number, shard in enumerate(manifest.shards) if shard.origin == origin]
     checksums = [
         sorted(manifest.files[name].checksum for name in manifest.shards[number].files(number))

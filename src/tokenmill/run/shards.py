@@ -42,6 +42,7 @@ Work = Callable[[Tokenizer, ShardReader, int, Path], ShardOutput]
 class Receipt(msgspec.Struct):
     """Proof of a finished shard. Its lines count from the shard's start."""
 
+    shard: Shard
     output: ShardOutput
     counts: RecordCounts
     lines: int
@@ -160,7 +161,9 @@ class _Body(msgspec.Struct):
         except RunEnded as ended:
             return _Ended(ended.rejection, by_strict=self.strict and bool(examples))
         engine, listed = self.tokenizer.take_report(), FileInfo.of(listing)
-        receipt = Receipt(output, reader.counts, reader.lines, engine, [*examples.values()], listed)
+        receipt = Receipt(
+            task.shard, output, reader.counts, reader.lines, engine, [*examples.values()], listed
+        )
         self.workspace.save(f"{task.number:05d}.receipt", receipt)
         return receipt
 
@@ -184,8 +187,9 @@ def process_shards(
     plan = shards or plan_shards(files, reading)
     folder = folder.absolute()
     done: dict[int, Receipt] = {}
-    for number in range(len(plan)):
-        if receipt := _sound_receipt(workspace, folder, number):
+    for number, shard in enumerate(plan):
+        # Another version of tokenmill may have planned other shards.
+        if (receipt := _sound_receipt(workspace, folder, number)) and receipt.shard == shard:
             done[number] = receipt
     if resumed := len(done):
         log.info("Resuming: %d of %d shards are finished.", resumed, len(plan))

@@ -23,9 +23,19 @@ class _Lines:
         self._text = io.TextIOWrapper(stream.reader, "utf-8", "surrogateescape", newline="")
         self.count = self.position = self.record_start = 0
         self.broken = False
+        self.of_record: list[str] = []
+        self._put_back: list[str] = []
 
     def start_record(self) -> None:
-        self.record_start, self.broken = self.position, False
+        self.record_start, self.broken, self.of_record = self.position, False, []
+
+    def keep_first_line(self) -> str:
+        """Have the record's other lines read again: a stray quote may have swallowed them."""
+        self._put_back += reversed(self.of_record)
+        self.count -= len(self.of_record)
+        self.position = self.record_start
+        self.start_record()
+        return next(self)
 
     def seek(self, origin: int, position: int) -> None:
         self._text.seek(origin + position)
@@ -38,8 +48,11 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._text.readline(options.LARGEST_RECORD + 1)):
+        if self._put_back:
+            line = self._put_back.pop()
+        elif not (line := self._text.readline(options.LARGEST_RECORD + 1)):
             raise StopIteration
+        self.of_record.append(line)
         self.count += 1
         try:
             self.position += len(line) if line.isascii() else len(line.encode())
@@ -97,15 +110,11 @@ def read_csv(
             record = Record({}, lines.count + 1)
             lines.start_record()
             try:
-                if (cells := next(rows, None)) is None:
+                if (cells := _next_row(rows, lines, len(names), dialect["delimiter"])) is None:
                     break
                 if _is_blank(cells, len(names)):
                     continue
                 record.fields = _fields(names, cells, lines.broken)
-            except csv.Error as error:
-                record.error = RecordError(
-                    "malformed CSV", f"{error}, {lines.count - record.line + 1} line(s)"
-                )
             except RecordError as error:
                 record.error = error
             record.size, reported = lines.position - reported, lines.position
@@ -113,6 +122,25 @@ def read_csv(
         return lines.count
     finally:
         lines.release()
+
+
+def _next_row(
+    rows: Iterator[list[str]], lines: _Lines, columns: int, delimiter: str
+) -> list[str] | None:
+    """Many tab-separated files never quote, so there a line that quotes badly is taken as it is."""
+
+    def is_tabbed_row(line: str) -> bool:
+        return delimiter == "\t" and line.count("\t") == columns - 1 and line[0] != "\t"
+
+    try:
+        cells = next(rows, None)
+        if len(lines.of_record) < 2 or not all(map(is_tabbed_row, lines.of_record)):
+            return cells
+        line = lines.keep_first_line()
+    except csv.Error as error:
+        if not is_tabbed_row(line := lines.keep_first_line()):
+            raise RecordError("malformed CSV", str(error)) from None
+    return line.rstrip("\r\n").split("\t")
 
 
 def _is_blank(cells: list[str], columns: int) -> bool:

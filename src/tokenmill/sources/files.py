@@ -82,12 +82,14 @@ def _expand(text: str, output: Path | None) -> list[InputFile]:
         for inner, file in sorted(listed, key=lambda entry: entry[1].name.split("/"))
         if not _is_clutter(inner) and not file.location.startswith(written)
     ]
-    wanted = [file for file in visible if how == "glob" or file.suffix in FORMAT_OF_SUFFIX]
+    wanted = [file for file in visible if how == "glob" or _is_data(file)]
     if others := [file.name for file in visible if how != "glob" and not _is_data(file)]:
         warn(
             f"Left out {len(others):,} file(s) of no known format in {text}, such as {others[0]}. "
             "Name them, or give a glob, to read them as plain text."
         )
+    if listed and all(file.location.startswith(written) for _, file in listed):
+        raise TokenmillError(f"{text} lies within the output folder. Choose another output.")
     if not wanted:
         raise TokenmillError(f"No input found at {text}. Check the path, or the glob's pattern.")
     return wanted

@@ -1,6 +1,6 @@
 """How input is read, and the limits on a record."""
 
-import codecs
+import re
 
 import msgspec
 
@@ -27,11 +27,13 @@ class ReadOptions(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.separator == "":
             raise TokenmillError("--separator is empty. Give the text that divides documents.")
+        if self.separator and re.search("[\ud800-\udfff]", self.separator):
+            raise TokenmillError("--separator is not valid Unicode. Type it as UTF-8.")
         if self.limit is not None and self.limit < 1:
             raise TokenmillError(f"--limit must be at least 1, not {self.limit}.")
         try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except LookupError:
+            b"abcd".decode(self.encoding or "utf-8", "replace")
+        except (LookupError, UnicodeError):
             raise TokenmillError(
                 f"--encoding {self.encoding} is unknown. Try a name such as gb18030 or latin-1."
             ) from None

@@ -10,6 +10,7 @@ from tokenmill.sources.files import InputFile
 from tokenmill.sources.streams import Stream
 
 _BATCH_BYTES = 2**20
+_MOST_BATCH_ROWS = 64  # a dictionary can make rows far larger than their group says
 # A reader decodes its row group from the start, so more slices than this would waste time.
 _MOST_SLICES_OF_A_GROUP = 8
 
@@ -59,7 +60,9 @@ def read_parquet(
         for index, (row, group) in enumerate(_groups(table)):
             if max(row, start) >= min(row + group.num_rows, end):
                 continue
-            batch_rows = min(_BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), 1024)
+            batch_rows = min(
+                _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), _MOST_BATCH_ROWS
+            )
             for batch in table.iter_batches(batch_rows or 1, [index], columns, use_threads=False):
                 first, last = max(start, row), min(end, row + len(batch))
                 if first < last:
@@ -71,7 +74,7 @@ def read_parquet(
 
 def _columns(names: list[str], wanted: tuple[str, ...] | None) -> list[str] | None:
     """If none is found, all are read, so that the error can list them."""
-    folded = {name.casefold() for name in wanted or ()}
+    folded = {name.lstrip("_").casefold() for name in wanted or ()}
     return [name for name in names if name.strip().lstrip("_").casefold() in folded] or None
 
 

@@ -8,7 +8,7 @@ import msgspec
 from tokenmill.records import Record
 from tokenmill.sources.csv_records import read_csv
 from tokenmill.sources.files import InputFile
-from tokenmill.sources.json_records import read_json_stream
+from tokenmill.sources.json_stream import read_json_stream
 from tokenmill.sources.options import ReadOptions, UnreadableRest
 from tokenmill.sources.parquet_records import parquet_starts
 from tokenmill.sources.sniff import sniff

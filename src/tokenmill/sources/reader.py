@@ -7,7 +7,8 @@ from tokenmill.progress import Advance
 from tokenmill.records import Record, RecordCounts, Rejection
 from tokenmill.sources.csv_records import read_csv
 from tokenmill.sources.files import InputFile
-from tokenmill.sources.json_records import read_json_lines, read_json_stream
+from tokenmill.sources.json_records import read_json_lines
+from tokenmill.sources.json_stream import read_json_stream
 from tokenmill.sources.options import ReadOptions, UnreadableRest
 from tokenmill.sources.parquet_records import read_parquet
 from tokenmill.sources.plan import Part, Shard

@@ -27,6 +27,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 # Undecodable input becomes invalid UTF-8, so that it costs only the record that holds it.
 codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
 
@@ -104,14 +105,26 @@ def _detect_encoding(head: bytes, encoding: str | None) -> tuple[int, str]:
         if head.startswith(mark):
             return len(mark), codec
     if encoding:
-        codec = codecs.lookup(encoding).name
-        return 0, {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(
-            codec, codec
-        )
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 4 * min(even, odd), 2) and head[:4] != b"PAR1":
-        return 0, "utf-16-le" if odd > even else "utf-16-be"
+        codec = _WITHOUT_MARK.get(name := codecs.lookup(encoding).name, name)
+        return 0, "utf-8" if not codec.startswith("utf") and _is_plainly_utf8(head) else codec
+    # In UTF-16, the high bytes of ASCII are zero, and those of most alphabets are below 0x20.
+    for high, low, codec in (
+        (head[1::2], head[::2], "utf-16-le"),
+        (head[::2], head[1::2], "utf-16-be"),
+    ):
+        zeros, small = high.count(0), len(high) - len(high.translate(None, bytes(range(0x20))))
+        many = zeros > max(len(high) // 10, 2) or small > max(len(high) * 0.6, 2)
+        if many and zeros > 4 * low.count(0) and not head.startswith(b"PAR1"):
+            return 0, codec
     return 0, "utf-8"
+
+
+def _is_plainly_utf8(head: bytes) -> bool:
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return len(text) - len(text.encode("ascii", "ignore")) >= 3
 
 
 def _decompressed(stored: io.BufferedReader, file: InputFile) -> Iterator[bytes] | None:

@@ -26,7 +26,7 @@ _CHARACTER = re.compile(rb"[^\x80-\xbf]")
 
 def separator_pattern(separator: str) -> re.Pattern[bytes]:
     """A line end in the separator matches CRLF too."""
-    lines = separator.encode("utf-8", "surrogateescape").replace(b"\r\n", b"\n").split(b"\n")
+    lines = separator.encode().replace(b"\r\n", b"\n").split(b"\n")
     return re.compile(rb"(?:\r\n|\n)".join(map(re.escape, lines)))
 
 
@@ -38,7 +38,7 @@ class _Window:
             stream.reader.seek(stream.origin + start)
         self._read = stream.reader.read
         self._pattern = separator_pattern(separator) if separator else None
-        self._margin = 2 * len((separator or "").encode("utf-8", "surrogateescape"))
+        self._margin = 2 * len((separator or "").encode())
         self._buffer = bytearray()
         self._start = self._searched = start
         self._at_end = False

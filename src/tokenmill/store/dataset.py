@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, require_choice
 from tokenmill.store.manifest import SPLITS, read_manifest
+from tokenmill.store.mapping import map_table
 from tokenmill.store.tables import (
     DOCUMENT,
     ROW_END,
     SPAN,
     Table,
-    map_table,
     read_chunks,
     shard_file,
 )
 
-# Each mapping holds a file descriptor, and a process may have as few as 256 of those.
-_MOST_MAPPED_FILES = 192
+# Linux allows a process 65,530 mappings, and a trainer may have several datasets open.
+_MOST_MAPPED_FILES = 16384
 
 
 class Row(NamedTuple):
@@ -56,13 +56,16 @@ class Piece(NamedTuple):
 class Dataset:
     """One split of a finished dataset: a sequence of rows."""
 
-    def __init__(self, folder: Path, split: str) -> None:
+    def __init__(self, folder: Path, split: str, checksum: str | None = None) -> None:
         require_choice("split", split, SPLITS)
         self.folder, self.split = folder.absolute(), split
         self.manifest = read_manifest(folder)
+        if checksum not in (None, self.manifest.checksum):
+            raise self._replaced()
         for name, info in self.manifest.files.items():
             if damage := info.damage(folder / name, read=False):
                 raise TokenmillError(f"The dataset is damaged: {damage}. Copy or build it again.")
+        self._stamps = {name: self._stamp(name) for name in self.manifest.files}
         self.seq_len = self.manifest.seq_len
         self.info = self.manifest.splits[split]
         self._row_ends = map_table(folder / f"{split}.rows", ROW_END)
@@ -70,11 +73,24 @@ class Dataset:
         self._mapped = lru_cache(_MOST_MAPPED_FILES)(self._map)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.folder, self.split)
+        return Dataset, (self.folder, self.split, self.manifest.checksum)
+
+    def _stamp(self, name: str) -> tuple[int, int]:
+        status = (self.folder / name).stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _replaced(self) -> TokenmillError:
+        return TokenmillError(f"{self.folder} has changed since it was opened. Open it again.")
+
+    def _unchanged(self, name: str) -> Path:
+        """Files are mapped when first read, and by then another run may have overwritten them."""
+        if not (self.folder / name).exists() or self._stamp(name) != self._stamps[name]:
+            raise self._replaced()
+        return self.folder / name
 
     def _map(self, shard: int, suffix: str) -> Table:
         dtype = {"ids": self.manifest.dtype, "mask": np.bool_, "docs": DOCUMENT}[suffix]
-        return map_table(self.folder / shard_file(shard, suffix), dtype)  # type: ignore[arg-type]
+        return map_table(self._unchanged(shard_file(shard, suffix)), dtype)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self._row_ends)
@@ -114,7 +130,7 @@ class Dataset:
 
     def document_spans(self) -> Iterator[Table]:
         """The split's documents in shuffled order, as chunks of spans."""
-        return read_chunks(self.folder / f"{self.split}.order", SPAN)
+        return read_chunks(self._unchanged(f"{self.split}.order"), SPAN)
 
     def entries(self, spans: Table) -> Table:
         """What the shards' tables hold on the documents of `spans`."""

@@ -49,12 +49,6 @@ def read_chunks(path: Path, dtype: DTypeLike, size: int = CHUNK) -> Iterator[Tab
             yield chunk
 
 
-def map_table(path: Path, dtype: DTypeLike) -> Table:
-    if not path.stat().st_size:
-        return np.empty(0, dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))
-
-
 def whole_spans(documents: Table, shard: int, first: int) -> Table:
     """A span over each of a shard's `documents`, the first of which has the index `first`."""
     spans = np.zeros(len(documents), SPAN)

@@ -31,6 +31,9 @@ class Encoded(NamedTuple):
     def of(self, index: int) -> NDArray[np.uint32]:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
+    def equals(self, other: "Encoded") -> bool:
+        return np.array_equal(self.ids, other.ids) and np.array_equal(self.offsets, other.offsets)
+
     def replace(
         self, places: NDArray[np.int64], table: "Encoded", entries: NDArray[np.uint32]
     ) -> "Encoded":

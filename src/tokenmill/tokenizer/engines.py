@@ -1,6 +1,7 @@
 """Encode with the fast engine for as long as it agrees with the reference."""
 
 import random
+import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,7 +22,9 @@ EngineChoice = Literal["auto", "reference"]
 FAST_ENGINE = "fastokens"
 CHECKED_SHARE = 0.002
 _LONGEST_SAMPLE = 8192
-_MISSING_BYTE = "has no token in vocabulary"
+_EDGE = 16
+# A byte that the vocabulary lacks, and a text that is too much for a pattern.
+_ERRORS_OF_ONE_TEXT = re.compile("has no token in vocabulary|PCRE2.*limit")
 
 
 class _Disagreement(Exception):
@@ -40,9 +43,8 @@ class FastEngine:
         try:
             return self._encode(texts, parse_special)
         except ValueError as error:
-            if _MISSING_BYTE not in str(error):
+            if not _ERRORS_OF_ONE_TEXT.search(str(error)):
                 raise
-        # Some vocabularies lack a few bytes. Only the reference knows what to do with those.
         if len(texts) == 1:
             return self._kind.encode(texts, parse_special)
         halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
@@ -83,7 +85,7 @@ class CheckedEngine:
         try:
             if fast := self._fast_engine(parse_special):
                 encoded = fast.encode(texts, parse_special)
-                self._check_sample(fast, texts, encoded, parse_special)
+                self._check_sample(texts, encoded, parse_special)
                 self._report.name = FAST_ENGINE
                 return encoded
         except (KeyboardInterrupt, SystemExit, MemoryError, TokenmillError):
@@ -135,13 +137,11 @@ class CheckedEngine:
         probes = probe_texts(self._kind)
         actual = fast.encode(probes, parse_special)
         expected = self._kind.encode(probes, parse_special)
-        if not all(np.array_equal(*pair) for pair in zip(actual, expected, strict=True)):
+        if not actual.equals(expected):
             raise _Disagreement("gave other ids than the reference on the probe texts")
         return fast
 
-    def _check_sample(
-        self, fast: FastEngine, texts: Sequence[str], encoded: Encoded, parse_special: bool
-    ) -> None:
+    def _check_sample(self, texts: Sequence[str], encoded: Encoded, parse_special: bool) -> None:
         report = self._report
         while report.checked_bytes < CHECKED_SHARE * report.text_bytes and len(encoded.ids):
             # Drawn by token, so that long texts get their share of the checking.
@@ -150,8 +150,12 @@ class CheckedEngine:
             text, actual = texts[index], encoded.of(index)
             if len(text) > _LONGEST_SAMPLE:
                 start = self._random.randrange(len(text) - _LONGEST_SAMPLE + 1)
-                text = text[start : start + _LONGEST_SAMPLE]
-                actual = fast.encode([text], parse_special).ids
+                window = text[start : start + _LONGEST_SAMPLE]
+                # Tokens at a window's edges are cut, so only the rest must be among the text's.
+                inner = self._kind.encode([window], parse_special).ids[_EDGE:-_EDGE]
+                if len(inner) and inner.tobytes() in actual.tobytes():
+                    report.checked_bytes += len(window.encode())
+                    continue
             if not np.array_equal(actual, self._kind.encode([text], parse_special).ids):
                 raise _Disagreement(f"gave other ids than the reference on {text[:40]!r}")
             report.checked_bytes += max(len(text.encode()), 1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from tokenmill.tokenizer.encoded import Encoded
+from tokenmill.tokenizer.hiding import hidden_name
 from tokenmill.tokenizer.splits import DIGITS_THEN_GPT2, as_one_regex, split_stage
 from tokenmill.tokenizer.spm_json import added_token, converts_exactly, parse_model, spm_to_json
 
@@ -88,7 +89,7 @@ def sentencepiece_specs(content: bytes) -> Iterator[FastSpec]:
 def nano_spec(ids: dict[str, int], unknown: str, hidden: Sequence[str]) -> FastSpec:
     words = [token for token in ids if len(token) > 1 and token not in hidden]
     # The fast engine looks a whole piece up before it merges, so hidden tokens get other names.
-    names = {token: f"\U0010fffe{token}" for token in hidden}
+    names = {token: hidden_name(token) for token in hidden}
     vocab = {names.get(token, token): token_id for token, token_id in ids.items()}
     unknown = names.get(unknown, unknown)
     spec = {

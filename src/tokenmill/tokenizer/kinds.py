@@ -13,6 +13,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.fast import FastSpec, json_specs, nano_spec, sentencepiece_specs
 from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
+from tokenmill.tokenizer.hiding import without_tokens
 
 _NANO_ROLES = {"pad": "<|padding|>", "unk": "<|unknown|>", "bos": "<|bos|>", "eos": "<|eos|>"}
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<|eos|>")
@@ -96,8 +97,20 @@ class JsonKind:
         return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
-        self.reference.encode_special_tokens = not parse_special
-        return _encode_tokenizers(self.reference, texts)
+        reference = self.reference if parse_special else self._reference_for_text
+        reference.encode_special_tokens = not parse_special
+        return _encode_tokenizers(reference, texts)
+
+    @cached_property
+    def _reference_for_text(self) -> Any:
+        """Some models, Unigram's above all, reach special tokens by themselves. Hide those."""
+        self.reference.encode_special_tokens = True
+        spelled = [f"{token} a{token}a {token}" for token in self.special_tokens]
+        reached = set(_encode_tokenizers(self.reference, spelled).ids.tolist())
+        leaks = {t for t in self.special_tokens if len(t) > 1 and self.token_to_id(t) in reached}
+        if leaks and (leaks := leaks - {self.unknown_token() or ""}):
+            return _load_tokenizers(without_tokens(self._content, leaks), self._name)
+        return self.reference
 
     def decode(self, ids: list[int]) -> str:
         return str(self.reference.decode(ids, skip_special_tokens=False))

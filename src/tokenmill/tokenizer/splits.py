@@ -30,7 +30,7 @@ _BY_CLASS_AT_ONCE = "|".join(
         r"[\r\n]|\p{N}",
         *(
             rf"[^\S\r\n{other}]?(?:[^\P{{L}}{other}]+|[^\P{{P}}{other}]+)"
-            rf"|(?:{_NO_LEAD}[^\r\n\p{{L}}\p{{P}}\p{{N}}{other}])+"
+            rf"|(?:{_NO_LEAD}[^\r\n\p{{L}}\p{{P}}\p{{N}}{other}])++"
             for other in (_WIDE, _NARROW)
         ),
         r"\s",
