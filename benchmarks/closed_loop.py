@@ -101,7 +101,7 @@ def report(name, result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--steps", type=int, default=4500)
     parser.add_argument("--benchmark", type=Path, help="LLM4Decompile's, to score as well")
     arguments = parser.parse_args()
     work = arguments.work
@@ -124,7 +124,7 @@ def main():
         work / "trained",
         tune="full",
         steps=arguments.steps,
-        batch_size=6,
+        batch_size=4,
         learning_rate=2e-3,
         save_every=500,
         val_rows=48,

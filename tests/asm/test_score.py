@@ -41,7 +41,7 @@ def test_only_a_right_answer_passes(tmp_path, sandbox):
         None: "no answer",
     }
     benchmark, answers = files(tmp_path, [""] * len(expected))
-    given = ({"task_id": n, "type": "O0", "c": c} for n, c in enumerate(expected))
+    given = ({"task_id": float(n), "type": "O0", "c": c} for n, c in enumerate(expected))
     answers.write_text("\n".join(map(json.dumps, given)))
     done = asm.score(benchmark, answers, output=tmp_path / "results.jsonl", sandbox=sandbox)
     results = read_jsonl(tmp_path / "results.jsonl")

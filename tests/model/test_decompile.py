@@ -81,11 +81,14 @@ def test_a_prompt_never_overruns_the_context(tmp_path):
 @pytest.mark.parametrize("form", ["object", "binary", "objdump"])
 def test_functions_of_compiled_code(tmp_path, base, monkeypatch, form):
     source, compiled = tmp_path / "two.c", tmp_path / "two"
-    source.write_text("int twice(int a) { return 2 * a; }\nint main(void) { return twice(0); }")
+    # objdump gives the bytes of so large a constant a line of their own.
+    source.write_text("long twice(long a) { return 2 * a + (1L << 40); }\nint main(void) {}")
     subprocess.run(["gcc", *["-c"] * (form != "binary"), source, "-o", compiled], check=True)
     if form == "objdump":
         compiled = tmp_path / "two.txt"
-        compiled.write_bytes(subprocess.check_output(["objdump", "-d", tmp_path / "two"]))
+        dump = subprocess.check_output(["objdump", "-d", tmp_path / "two"], text=True)
+        pasted = dump.replace("\n", " \r\n").replace("push ", "\x1b[33mpush\x1b[0m\xa0")
+        compiled.write_bytes(pasted.encode())
     prompts, complete = [], Generator.complete
 
     def overhear(self, given, **options):

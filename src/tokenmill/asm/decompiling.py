@@ -20,7 +20,8 @@ _BINARY_STARTS = (b"\x7fELF", b"!<arch>\n", b"MZ\x90", b"\xcf\xfa\xed\xfe")
 _LISTING_FIELDS = ("input_asm_prompt", "asm", "text")
 _LABEL_FIELDS = ("task_id", "type", "name", "source_file", "opt")
 _HEADING = re.compile(r"^<(.+)>:$", re.MULTILINE)
-_MACHINE_CODE = re.compile(r"^( *[0-9a-f]+:\t)(?:[0-9a-f]{2,8} )+ *(?:\t|$)", re.MULTILINE)
+_MACHINE_CODE = re.compile(r"^([0-9a-f]+:\t)(?:[0-9a-f]{2,8}\b *)+(?:\t|$)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Decompiled(msgspec.Struct):
@@ -120,11 +121,12 @@ def _is_binary(path: Path) -> bool:
 
 def _divide(text: str, func0: bool) -> Iterator[_Listing]:
     """The functions of objdump's own output, or of a listing where each starts at `<name>:`."""
-    dump = _MACHINE_CODE.sub(r"\1", "\n".join(text.splitlines()))
-    if dumped := listings_in(dump, func0=func0):
+    # Text copied from a terminal or a page has colours, hard spaces and indents.
+    plain = _COLOUR.sub("", text).replace("\xa0", " ")
+    text = "".join(line.strip(" ").rstrip() + "\n" for line in plain.splitlines() if line.strip())
+    if dumped := listings_in(_MACHINE_CODE.sub(r"\1", text), func0=func0):
         yield from (_Listing({"name": name}, asm) for name, asm in dumped.items())
         return
-    text = "".join(line.strip() + "\n" for line in text.splitlines() if line.strip())
     _, *parts = _HEADING.split(text)
     if text and not parts:
         yield _Listing({}, text)

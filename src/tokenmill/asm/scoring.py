@@ -100,7 +100,7 @@ def _read(path: str | Path, texts: tuple[str, ...], fix: str) -> dict[TaskKey, d
                 if value is not None:
                     raise TokenmillError(f"{place}: {name!r} is not text. {fix}")
                 fields[name] = ""
-        key = (str(fields["task_id"]).strip(), str(fields["type"]).strip())
+        key = (str(fields["task_id"]).strip().removesuffix(".0"), str(fields["type"]).strip())
         if key in found:
             raise TokenmillError(f"{place} repeats task {' at '.join(key)}. Keep one of the two.")
         found[key] = fields
