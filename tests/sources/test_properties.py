@@ -112,7 +112,7 @@ def damaged(content, chance):
 @pytest.mark.parametrize("layout", ["jsonl", "json", "csv", "parquet", "txt", "jsonl.gz"])
 def test_fuzzed_files_give_records_or_a_clear_error(tmp_path, layout, rounds):
     path, finished = tmp_path / f"fuzzed.{layout}", 0
-    for seed in range(rounds):
+    for seed in [*range(rounds), 2545]:  # that one has a lost quote beside broken Unicode
         texts = sentences(6 + seed % 3, seed, longest=6)
         content = serialise(layout, texts)
         content = gzip.compress(content, mtime=0) if layout.endswith("gz") else content

@@ -48,7 +48,9 @@ def _parse_leniently(raw: bytes) -> list[Any]:
     except RecursionError:
         raise nested_too_deeply() from None
     except ValueError as error:
-        raise RecordError("malformed JSON", str(getattr(error, "msg", error))) from None
+        raise RecordError(
+            "malformed JSON", str(getattr(error, "msg", error)).removesuffix(" at")
+        ) from None
     if len(values) != 1 and not (values and all(type(value) is dict for value in values)):
         raise RecordError("malformed JSON", "not one value")
     return values

@@ -44,6 +44,12 @@ def _value_end(buffer: bytearray, start: int) -> int | None:
     return position
 
 
+def _is_malformed(raw: bytes) -> bool:
+    """Whatever else is wrong with it, such as its Unicode."""
+    error = parse_records(raw.decode("utf-8", "replace").encode(), 0, 0)[0].error
+    return error is not None and error.reason == "malformed JSON"
+
+
 def read_json_stream(stream: Stream, start: int, end: int | None) -> Generator[Record, None, int]:
     """Yield the values in a byte range that begins and ends between two of them."""
     in_array = bool(start) and stream.head.lstrip().startswith(b"[")
@@ -112,8 +118,9 @@ class _Scanner:
 
     def next_records(self) -> list[Record]:
         end = self._certain_damage() or self._end_by_brackets()
-        records = parse_records(bytes(self._buffer[self._position : end]), self.line, 0)
-        if (error := records[0].error) and error.reason == "malformed JSON":
+        raw = bytes(self._buffer[self._position : end])
+        records = parse_records(raw, self.line, 0)
+        if records[0].error and _is_malformed(raw):
             end, self._damaged = self._end_of_damage(end), True
         self._move_to(end)
         records[0].size, self._unreported = self._unreported, 0
