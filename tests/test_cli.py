@@ -1,6 +1,7 @@
 import inspect
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from helpers import run_cli
@@ -55,6 +56,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "pretrain" in done.stdout
     assert not imported & {"numpy", "tokenizers", "pyarrow", "torch", "rich", "msgspec", "jinja2"}
+
+
+def test_the_version_is_the_packages():
+    assert run_cli("--version").stdout == f"tokenmill {version('tokenmill')}\n"
 
 
 def test_a_separator_may_be_typed_with_backslash_n(tiny, tmp_path):

@@ -41,7 +41,10 @@ def atomic_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
     if path.exists() and not path.is_dir():
         raise TokenmillError(f"{path} is a file. Give -o a folder.")
     if not overwrite and path.exists() and any(path.iterdir()):
-        raise TokenmillError(f"{path} is not empty. Choose another folder, or pass --overwrite.")
+        raise TokenmillError(
+            f"{path} is not empty. Choose another folder, or pass --overwrite to write there: "
+            "it replaces files of the same names."
+        )
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f".{path.name}.", path.parent) as scratch:

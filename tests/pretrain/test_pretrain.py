@@ -91,6 +91,11 @@ def test_best_fit_keeps_all_of_a_long_document(build, tiny, tmp_path):
     assert documents_by_place(tmp_path / "out") == {("in.jsonl", 1): expected}
 
 
+def test_documents_that_miss_a_row_by_their_eos_are_warned_of(build, caplog):
+    build(["Q" * 7], seq_len=8, pack="best-fit")
+    assert "--reserve 1" in caplog.text
+
+
 def lines_in(folder, split):
     return {line for _, line in documents_by_place(folder, [split])}
 
@@ -210,17 +215,17 @@ def test_too_many_rejections_fail_and_the_work_is_kept(build, tmp_path):
     assert build(sentences(30) + [""] * 20, "twenty").records.rejected == 20
     assert build(sentences(270) + [""] * 30, "tenth").records.rejected == 30
     texts = sentences(100) + [""] * 21
-    with pytest.raises(TokenmillError, match=r"21 of 121.*raise --max-rejected"):
+    with pytest.raises(TokenmillError, match=r"(?s)21 of 121.*raise --max-rejected to 0\.174\."):
         build(texts)
     with pytest.raises(TokenmillError, match="not a finished"):
         tokenmill.open_dataset(tmp_path / "out")
     assert len(read_jsonl(tmp_path / "out/rejected.jsonl")) == 21
-    assert build(texts, max_rejected=0.2).resumed_shards == 1
+    assert build(texts, max_rejected=0.174).resumed_shards == 1
 
 
 def test_a_wrong_field_lists_the_fields_and_the_fix_needs_no_overwrite(build):
     records = [{"id": 1, "body": "yam"}]
-    with pytest.raises(TokenmillError, match=r"Nothing was kept.*'id', 'body'.*--field"):
+    with pytest.raises(TokenmillError, match=r"(?s)Nothing was kept.*'id', 'body'.*--field"):
         build(records)
     assert build(records, field="body").records.kept == 1
 

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -29,6 +30,22 @@ class _StandardError(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tokenmill {version('tokenmill')}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Turn raw text into training-ready tokens, and fit tokenizers and models to a domain.",
@@ -39,6 +56,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
+    app.callback()(_common_options)
     for command in (
         pretrain.pretrain,
         sft.sft,

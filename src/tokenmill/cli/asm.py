@@ -46,7 +46,7 @@ def build(
 @app.command()
 def lines(
     inputs: Annotated[
-        list[str], Argument(metavar="FILE...", help="Records of `asm build`, or the baseline's.")
+        list[str], Argument(metavar="FILE", help="Records of `asm build`, or the baseline's.")
     ],
     output: options.OutputFile,
     encoding: options.Encoding = None,

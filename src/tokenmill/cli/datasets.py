@@ -47,7 +47,7 @@ def repack(
 
 def mix(
     datasets: Annotated[
-        list[str], Argument(metavar="DIR=WEIGHT...", help="Datasets, and their shares of tokens.")
+        list[str], Argument(metavar="DIR=WEIGHT", help="Datasets, and their shares of tokens.")
     ],
     output: options.OutputFolder,
     tokens: Annotated[

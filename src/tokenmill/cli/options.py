@@ -8,7 +8,7 @@ from typer import Argument, Option
 Inputs = Annotated[
     list[str],
     Argument(
-        metavar="INPUT...",
+        metavar="INPUT",
         help="Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet, CSV; gzip or zstd.",
     ),
 ]
@@ -31,6 +31,10 @@ Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-containe
 Field = Annotated[
     str | None, Option(metavar="NAME", help="The field with the text. Default: text or content.")
 ]
+FieldOrAsm = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The field with the text. Default: text, content or the assembly."),
+]
 Separator = Annotated[
     str | None,
     Option(
@@ -48,7 +52,10 @@ MaxRejected = Annotated[
 ]
 Limit = Annotated[int | None, Option(metavar="N", help="Read only the first N records.")]
 
-SeqLen = Annotated[int, Option(metavar="N", help="Tokens in a row, exactly.")]
+SeqLen = Annotated[
+    int,
+    Option(metavar="N", help="Tokens in a row, exactly. For a block size of 512 (Nano), give 513."),
+]
 Seed = Annotated[int, Option(help="The seed of every random choice.")]
 Val = Annotated[float, Option(help="The share of documents held out for validation.")]
 ValSeed = Annotated[int, Option(help="The seed of the validation split.")]

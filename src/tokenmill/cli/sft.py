@@ -25,7 +25,10 @@ def sft(
     ] = "reject",
     template: Annotated[
         str | None,
-        Option(metavar="FILE", help="A Jinja chat template, or alpaca. Default: the tokenizer's."),
+        Option(
+            metavar="FILE",
+            help="A Jinja file, another tokenizer's folder, alpaca or nano. Default: -t's own.",
+        ),
     ] = None,
     template_var: Annotated[
         list[str] | None,

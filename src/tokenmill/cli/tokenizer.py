@@ -62,7 +62,7 @@ def train(
     ] = None,
     sample_mb: SampleMb = 256,
     seed: options.Seed = 0,
-    field: options.Field = None,
+    field: options.FieldOrAsm = None,
     separator: options.Separator = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
@@ -116,7 +116,7 @@ def extend(
     sample_mb: SampleMb = 32,
     seed: options.Seed = 0,
     check_transformers: CheckTransformers = True,
-    field: options.Field = None,
+    field: options.FieldOrAsm = None,
     separator: options.Separator = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
@@ -134,7 +134,7 @@ def extend(
 @app.command()
 def compare(
     tokenizers: Annotated[
-        list[str], Argument(metavar="TOKENIZER...", help="The first is the one to compare against.")
+        list[str], Argument(metavar="TOKENIZER", help="The first is the one to compare against.")
     ],
     on: Annotated[list[str], Option(metavar="INPUT", help="The corpus to encode. Repeatable.")],
     general: Annotated[
@@ -149,7 +149,7 @@ def compare(
         Option("--word", metavar="TEXT", help=r"Show how TEXT is cut; \n ends a line. Repeatable."),
     ] = None,
     html: options.Html = None,
-    field: options.Field = None,
+    field: options.FieldOrAsm = None,
     separator: options.Separator = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,

@@ -75,6 +75,11 @@ def pretrain(
         overwrite=overwrite,
     )
     _warn_of_counters(summary.counters, eos)
+    longest = max(split.longest_document for split in summary.splits.values())
+    if pack == "best-fit" and longest == seq_len + 1:
+        warn(
+            "Some documents overflow a row by their EOS alone. Give `tokenmill split` --reserve 1."
+        )
     return summary
 
 

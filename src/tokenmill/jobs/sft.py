@@ -119,6 +119,10 @@ def sft(
 
 
 def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict[str, str]:
+    if template is not None and Path(template).expanduser().is_dir():
+        if not (borrowed := _template_sources(None, Tokenizer.load(template))):
+            raise TokenmillError(f"The tokenizer in {template} has no chat template.")
+        return borrowed
     if template is None:
         own = BUILTIN_TEMPLATES["nano"] if tokenizer.kind == "nano" else tokenizer.chat_template
         if isinstance(own, dict):
@@ -128,7 +132,7 @@ def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict
     if not path.is_file():
         if str(template) not in BUILTIN_TEMPLATES:
             raise TokenmillError(
-                f"There is no template at {template}. Give a Jinja file, or one of "
+                f"There is no template at {template}. Give a Jinja file, a tokenizer's folder, or "
                 f"{', '.join(BUILTIN_TEMPLATES)}."
             )
         return {"default": BUILTIN_TEMPLATES[str(template)]}
@@ -149,7 +153,9 @@ def _advice(reasons: dict[str, int], counters: dict[str, int]) -> str:
         cutting = ", or --overlong truncate to cut them" if commonest == TOO_LONG else ""
         return f"Pass --seq-len {counters[LONGEST]} to hold them all{cutting}."
     if commonest.startswith(("the template", "mask not")):
-        return "Pass a --template that can render these conversations."
+        return "Pass a --template that can render these, such as the folder of another tokenizer."
+    if commonest == "unknown shape":
+        return "Map your fields with --rename YOURS=OURS. For plain text, use `tokenmill pretrain`."
     return ""
 
 

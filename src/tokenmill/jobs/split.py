@@ -39,6 +39,7 @@ class SplitSummary(msgspec.Struct, kw_only=True):
     tokenizer: str
     max_tokens: int
     overlap: int
+    reserve: int
     records: RecordCounts
     unchanged: int
     divided: int
@@ -240,6 +241,7 @@ def _summarise(processed: Processed, job: Job, output: str, tokenizer: str) -> S
         tokenizer=tokenizer,
         max_tokens=max_tokens,
         overlap=job.options["overlap"],
+        reserve=job.options["reserve"],
         records=processed.counts(),
         unchanged=counters.get("unchanged", 0),
         divided=divided,

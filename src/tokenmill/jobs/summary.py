@@ -57,6 +57,9 @@ def summarise(
 
 def warn_of_empty_splits(summary: DatasetSummary, val: float) -> None:
     if val and not summary.splits["val"].documents:
-        warn("Validation came out empty. Raise --val, or divide the input into more documents.")
+        warn(
+            "Validation came out empty. Raise --val, or give more groups: a document's pieces, "
+            "the records of one C file and those with one --group-by value stay together."
+        )
     if not summary.splits["train"].documents:
         warn("Training came out empty. Lower --val, or divide the input into more documents.")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tokenmill.jobs.summary import DatasetSummary
 from tokenmill.records import RecordCounts
 from tokenmill.report.table import table
+from tokenmill.tokenizer.engines import FAST_ENGINE
 
 if TYPE_CHECKING:
     from tokenmill.jobs.verify import Verified
@@ -17,6 +18,8 @@ def record_counts(counts: RecordCounts) -> str:
 
 
 def engine_line(name: str, checked_share: float) -> str:
+    if FAST_ENGINE not in name:
+        return f"{name}, the reference"
     return f"{name}, {checked_share:.2%} of the text checked against the reference"
 
 
@@ -33,7 +36,7 @@ def dataset_summary(summary: DatasetSummary) -> str:
     state = " (already finished, so nothing was done)" if summary.reused else ""
     lines = [
         f"Dataset    {summary.output}{state}",
-        f"Rows       {summary.seq_len:,} tokens, packing {summary.pack}, {summary.dtype} ids",
+        f"Each row   {summary.seq_len:,} tokens, packing {summary.pack}, {summary.dtype} ids",
         f"Tokenizer  {summary.tokenizer}",
         f"Engine     {engine_line(summary.engine, summary.checked_share)}",
         *([f"           after {summary.engine_fault}"] if summary.engine_fault else []),

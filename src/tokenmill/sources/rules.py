@@ -1,5 +1,6 @@
 """When rejected records are a warning, and when they fail the run."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -11,7 +12,7 @@ from tokenmill.records import RecordCounts, Rejection
 DUPLICATE = "duplicate"
 _ALWAYS_TOLERATED = 20
 _ADVICE = {
-    "no text field": "Name the field that holds the text with --field.",
+    "no text field": "Name the text's field with --field. For chats, use `tokenmill sft`.",
     "broken Unicode": "If the input is not UTF-8, name its --encoding.",
 }
 
@@ -42,16 +43,17 @@ class RejectionRules(msgspec.Struct, frozen=True):
         commonest = max(reasons, key=reasons.__getitem__)
         example = next(each for each in examples if each.reason == commonest)
         tally = ", ".join(f"{n:,} {reason}" for reason, n in reasons.items())
-        what = f"{rejected:,} of {counts.read:,} records ({tally}). For example, {example}."
+        what = f"{rejected:,} of {counts.read:,} records ({tally})."
+        what += f"\nFor example, {str(example).rstrip('.')}."
         if listing:
-            what += f" All are listed in {listing}."
+            what += f"\nAll are listed in {listing}."
         fix = advice or _ADVICE.get(commonest, "Correct the input.")
         if not counts.kept:
-            raise TokenmillError(f"Nothing was kept: rejected {what} {fix}")
+            raise TokenmillError(f"Nothing was kept: rejected {what}\n{fix}")
         if rejected > max(_ALWAYS_TOLERATED, self.max_rejected * counts.read):
             raise TokenmillError(
-                f"Rejected {what} {fix} To go on without them, raise --max-rejected "
-                f"from {self.max_rejected} to above {rejected / counts.read - 0.0005:.3f}."
+                f"Rejected {what}\n{fix} To go on without them, raise --max-rejected "
+                f"to {min(math.floor(1000 * rejected / counts.read) + 1, 1000) / 1000}."
             )
         warn(f"Rejected {what}")
 

@@ -38,7 +38,7 @@ class Job(msgspec.Struct):
         found = []
         for name, value in msgspec.json.decode(msgspec.json.encode(self.options)).items():
             if (before := earlier.options.get(name)) != value:
-                shown = json.dumps(before, ensure_ascii=False)
+                shown = "not given" if before is None else json.dumps(before, ensure_ascii=False)
                 change = f"was {shown}" if len(shown) < 60 else "has changed"
                 found.append(f"--{name.replace('_', '-')} {change}")
         if self.tokenizer != earlier.tokenizer:
@@ -149,6 +149,10 @@ def is_manifest(path: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
+    if folder.is_file():
+        raise TokenmillError(
+            f"{folder} is a file, not a dataset. Make one with `tokenmill pretrain` or `sft`."
+        )
     if not path.is_file():
         raise TokenmillError(
             f"{folder} is not a finished tokenmill dataset: it has no {MANIFEST_FILE}. "

@@ -4,7 +4,7 @@ _EXCHANGES = """
 {%- set system = messages[0].content if messages[0].role == 'system' else '' %}
 {%- set exchanges = messages[1:] if messages[0].role == 'system' else messages %}
 {%- if exchanges | rejectattr('role', 'in', ['user', 'assistant']) | list %}
-    {{- raise_exception('This format has only a leading system message, user and assistant.') }}
+    {{- raise_exception('The nano and alpaca formats have only system, user and assistant') }}
 {%- endif %}
 """
 
