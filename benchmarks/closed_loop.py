@@ -25,6 +25,7 @@ from tokenmill.tokenizer import Tokenizer
 TRAINING_FUNCTIONS = 8000
 HELD_OUT_FUNCTIONS = 100
 SEQ_LEN = 192
+ROUNDS = [(4500, 2e-3), (6500, 1e-3)]  # steps, and the peak learning rate
 
 
 def write_records(path, records):
@@ -101,7 +102,6 @@ def report(name, result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    parser.add_argument("--steps", type=int, default=4500)
     parser.add_argument("--benchmark", type=Path, help="LLM4Decompile's, to score as well")
     arguments = parser.parse_args()
     work = arguments.work
@@ -117,22 +117,26 @@ def main():
     options = {"seq_len": SEQ_LEN, "pack": "best-fit", "val": 0.02, "workers": 1}
     report("data", tokenmill.sft([work / "training.jsonl"], work / "tokenizer", data, **options))
 
-    started = time.process_time()
-    trained = model.train(
-        work / "untrained",
-        data,
-        work / "trained",
-        tune="full",
-        steps=arguments.steps,
-        batch_size=4,
-        learning_rate=2e-3,
-        save_every=500,
-        val_rows=48,
-    )
-    report("training", [trained, {"cpu_seconds": time.process_time() - started}])
-    score(work, "held-out", held_out, trained.output)
+    current = work / "untrained"
+    for number, (steps, learning_rate) in enumerate(ROUNDS):
+        started = time.process_time()
+        trained = model.train(
+            current,
+            data,
+            work / f"trained-{number}",
+            tune="full",
+            steps=steps,
+            batch_size=4,
+            learning_rate=learning_rate,
+            save_every=500,
+            val_rows=48,
+            seed=number,
+        )
+        report("training", [trained, {"cpu_seconds": time.process_time() - started}])
+        current = trained.output
+    score(work, "held-out", held_out, current)
     if arguments.benchmark:
-        score(work, "benchmark", arguments.benchmark, trained.output)
+        score(work, "benchmark", arguments.benchmark, current)
 
 
 if __name__ == "__main__":

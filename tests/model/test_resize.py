@@ -59,6 +59,21 @@ def test_rows_are_the_same_with_and_without_extension_json(tmp_path, base):
             torch.testing.assert_close(rows[token["id"]], rows[token["base_ids"]].mean(0))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_it_warns_exactly_where_auto_tokenizer_loses_the_new_tokens(tmp_path, caplog, family):
+    base, line = make_model(tmp_path / "base", family=family), "mov    %rsp,%rbp\n"
+    (tmp_path / "lines.txt").write_text(line * 50)
+    vocab.extend(base, [tmp_path / "lines.txt"], tmp_path / "more", new_tokens=12, domain="asm")
+    model.resize(base, tmp_path / "more", tmp_path / "out")
+    ids = ids_of(tmp_path / "out", line)
+    assert max(ids) >= 256
+    assert (
+        transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out").encode(line) == ids
+    )
+    lost = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(line) != ids
+    assert ("AutoTokenizer rebuilds" in caplog.text) == lost
+
+
 def test_a_token_added_by_transformers_starts_from_its_text(tmp_path, base):
     extended = transformers.AutoTokenizer.from_pretrained(base)
     extended.add_tokens([" mov eax"])

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from tokenmill.atomic import atomic_folder
 from tokenmill.errors import TokenmillError, require_choice, require_extra
+from tokenmill.progress import warn
 from tokenmill.tokenizer import Tokenizer
 
 Precision = Literal["auto", "bf16", "fp32"]
@@ -152,6 +153,20 @@ def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
     with no_progress_bars():
         network.save_pretrained(folder)
     tokenizer.save(folder)
+    if "extension.json" in tokenizer.files and not is_adapter(folder):
+        _warn_if_rebuilt(folder, network.config.model_type)
+
+
+def _warn_if_rebuilt(folder: Path, model_type: str) -> None:
+    """For some types of model, transformers ignores the class that the tokenizer's files name."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    stock = type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    if stock is not PreTrainedTokenizerFast:
+        warn(
+            f"For a {model_type} model, AutoTokenizer rebuilds the tokenizer as {stock.__name__}, "
+            "which may never use the new tokens. Load it with PreTrainedTokenizerFast instead."
+        )
 
 
 @contextmanager
