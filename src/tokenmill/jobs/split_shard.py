@@ -18,6 +18,7 @@ from tokenmill.prepare.pieces import piece_lines, whole_line
 from tokenmill.records import TEXT_FIELDS, Record, Rejection, utf8
 from tokenmill.run.shards import ShardOutput
 from tokenmill.sources.reader import RunEnded, ShardReader
+from tokenmill.sources.streams import zstd
 from tokenmill.tokenizer import Tokenizer
 
 
@@ -106,7 +107,6 @@ def _compressing(file: BinaryIO, compression: str) -> AbstractContextManager[Any
     if compression == "gzip":
         return gzip.GzipFile("", "wb", 6, file, mtime=0)
     if compression == "zstd":
-        import zstandard
-
-        return zstandard.ZstdCompressor(write_checksum=True).stream_writer(file, closefd=False)
+        checked: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
+        return zstd.ZstdFile(file, "wb", options=checked)
     return nullcontext(file)
