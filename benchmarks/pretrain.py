@@ -57,7 +57,10 @@ def compare(corpus, tokenizer, datatrove, runs):
                 for number, line in enumerate(lines):
                     (odd if number % 2 else even).write(line)
             peer = timed(datatrove, PEERS, "datatrove", halves, file)
-        print(f"  datatrove {peer}  tokenmill is {peer.seconds / ours.seconds:.1f} times as fast")
+        ratio = peer.seconds / ours.seconds
+        print(
+            f"  datatrove {peer.seconds:7.2f} s  tokenmill is {ratio:.1f} times as fast", flush=True
+        )
 
 
 if __name__ == "__main__":

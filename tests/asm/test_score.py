@@ -66,6 +66,8 @@ def test_the_command_counts_by_level_and_fails_tasks_without_an_answer(tmp_path)
         ["all", "4", "75.0%", "75.0%"],
     ]
     assert "1 of 4 tasks have no answer" in done.stderr
+    write_jsonl(answers, [{"task_id": 0, "type": "O0", "c": RIGHT}])
+    assert asm.score(benchmark, answers, limit=1).results == {"passed": 1}
 
 
 @pytest.mark.parametrize("bwrap", [None, "#!/bin/sh\necho 'bwrap: no namespaces' >&2; exit 1"])

@@ -37,6 +37,7 @@ def score(
     *,
     output: str | Path | None = None,
     field: str = "c",
+    limit: int | None = None,
     timeout: float = 10.0,
     workers: int | None = None,
     sandbox: bool = True,
@@ -45,11 +46,13 @@ def score(
     """Compile each answer and run it against its task's test, by LLM4Decompile's rules.
 
     Answers meet tasks by `task_id` and `type`, and hold their C in `field`. A task without an
-    answer fails. `output` receives each task's result, as JSON Lines.
+    answer fails. `limit` scores only the first tasks. `output` receives each task's result.
     """
     require_range("--timeout", timeout, 0.01, 86400)
     if workers is not None:
         require_range("--workers", workers, 1)
+    if limit is not None:
+        require_range("--limit", limit, 1)
     require_free(output, overwrite, benchmark, answers)
     tasks = _read(benchmark, ("c_func", "c_test"), "Give the benchmark first, then the answers.")
     given = _read(answers, (field,), "Name the field that holds the C with --field.")
@@ -58,8 +61,12 @@ def score(
             f"{len(unknown):,} answers match no task of {benchmark}, such as task "
             f"{' at '.join(unknown[0])}. Score them against the benchmark that they answer."
         )
-    if len(given) < len(tasks):
-        warn(f"{len(tasks) - len(given):,} of {len(tasks):,} tasks have no answer, and fail.")
+    tasks = dict(list(tasks.items())[:limit])
+    if missing := len(tasks.keys() - given.keys()):
+        warn(
+            f"{missing:,} of {len(tasks):,} tasks have no answer, and fail. "
+            "If the run had a --limit, give the same here."
+        )
     box = Sandbox(timeout, isolated=sandbox)
     require_working(box)
 

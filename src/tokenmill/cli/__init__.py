@@ -1,5 +1,6 @@
 """The command line: parsing and printing only."""
 
+import gc
 import io
 import logging
 import os
@@ -91,3 +92,5 @@ def main() -> None:
         sys.exit(1)
     except (TokenmillError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
+    finally:
+        gc.freeze()  # spares the exit a collection over every loaded module

@@ -42,13 +42,18 @@ def run(
 @app.command()
 def score(
     benchmark: Annotated[
-        str, Argument(metavar="BENCHMARK", help="Records with task_id, type, c_func and c_test.")
+        str,
+        Argument(
+            metavar="BENCHMARK",
+            help="Records with task_id, type, c_func and c_test, as LLM4Decompile's.",
+        ),
     ],
     answers: Annotated[str, Argument(metavar="ANSWERS", help="The output of decompile run.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Write each task's result.")
     ] = None,
     field: Annotated[str, Option(metavar="NAME", help="The answers' field with the C.")] = "c",
+    limit: options.Limit = None,
     timeout: Annotated[float, Option(help="Seconds for each step of a task.")] = 10.0,
     workers: options.Workers = None,
     sandbox: Annotated[

@@ -113,7 +113,7 @@ def evaluate(
     seq_len: Annotated[int, Option(metavar="N", help="The most tokens seen at once.")] = 1024,
     limit: options.Limit = None,
     precision: options.Precision = "auto",
-    field: options.Field = None,
+    field: options.FieldOrAsm = None,
     separator: options.Separator = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,

@@ -80,6 +80,9 @@ def train(
     if summary := folder.finished():
         return msgspec.convert(summary | {"output": str(output)}, Trained)
 
+    if not len(validation):
+        warn(f"{dataset} has no validation rows, so there will be no validation loss.")
+    log.info("Loading %s", model)
     import torch
     from transformers import Trainer, TrainingArguments, set_seed
     from transformers.trainer_callback import PrinterCallback

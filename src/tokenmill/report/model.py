@@ -31,7 +31,7 @@ def show_trained(done: Trained) -> str:
 def show_merged(done: Merged) -> str:
     return (
         f"Wrote {done.output}: {done.parameters:,} parameters in {done.dtype}, "
-        f"{done.rows:,} embedding rows, merged into {done.base}."
+        f"{done.rows:,} embedding rows, from the base {done.base}."
     )
 
 

@@ -27,6 +27,11 @@ class FastSpec(NamedTuple):
     stand_ins: Encoded | None = None
 
 
+class _Pair(msgspec.Struct, array_like=True, gc=False):
+    left: str
+    right: str
+
+
 def json_specs(parts: dict[str, msgspec.Raw], kind: "JsonKind") -> Iterator[FastSpec]:
     """The fastest first, and last the file as it is."""
     model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
@@ -34,6 +39,7 @@ def json_specs(parts: dict[str, msgspec.Raw], kind: "JsonKind") -> Iterator[Fast
         return
     spec = {key: msgspec.json.decode(parts.get(key, b"null")) for key in _KEPT_PARTS}
     spec["added_tokens"] = spec["added_tokens"] or []
+    model["merges"] = _merges_as_text(model["merges"])
     falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
     spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
     regex = as_one_regex(spec["pre_tokenizer"])
@@ -47,6 +53,16 @@ def json_specs(parts: dict[str, msgspec.Raw], kind: "JsonKind") -> Iterator[Fast
         one_stage = {"type": "Sequence", "pretokenizers": [split_stage(regex), _BYTES_ONLY]}
         yield FastSpec(msgspec.json.encode({**spec, "pre_tokenizer": one_stage}))
     yield FastSpec(msgspec.json.encode(spec))
+
+
+def _merges_as_text(merges: msgspec.Raw) -> msgspec.Raw:
+    """The engine loads `"a b"` a fifth faster than `["a", "b"]`."""
+    try:
+        pairs = msgspec.json.decode(merges, type=list[_Pair])
+    except msgspec.ValidationError:
+        return merges
+    joined = msgspec.json.encode([f"{pair.left} {pair.right}" for pair in pairs])
+    return msgspec.Raw(joined) if joined.count(b" ") == len(pairs) else merges
 
 
 def _spell_merged_bytes(model: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
