@@ -80,6 +80,7 @@ def main() -> None:
     if sys.argv[1:2] not in (["model"], ["decompile"]):
         # NumPy's idle threads would slow the start, and keep workers from being forked.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.set_threshold(100_000)  # records are many, short-lived and free of cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take all of Unicode
     log.addHandler(_StandardError())

@@ -1,5 +1,6 @@
 """A local worker process, from the inside."""
 
+import gc
 import os
 import pickle
 import queue
@@ -29,6 +30,7 @@ def serve(body: Body | None = None) -> NoReturn:
     """Take tasks on standard input, after the body if none is given; answer on standard output."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    gc.set_threshold(100_000)  # records are many, short-lived and free of cycles
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
