@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 
 import filelock
@@ -215,13 +214,9 @@ def test_lines_reads_both_kinds_of_record(tmp_path):
 
 
 @pytest.mark.slow
-def test_ray_gives_the_same_bytes(tmp_path):
-    pytest.importorskip("ray")
+def test_ray_gives_the_same_bytes(tmp_path, ray_environment):
     root = write_tree(tmp_path / "c", 6)
     asm.build(root, tmp_path / "local.jsonl", workers=1)
     command = ["asm", "build", root, "-o", tmp_path / "ray.jsonl", "--executor", "ray"]
-    # With no address and no trace of a running cluster, the command starts one on loopback.
-    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    with tempfile.TemporaryDirectory() as short_path:
-        assert run_cli(*command, env=environment | {"RAY_TMPDIR": short_path}).returncode == 0
+    assert run_cli(*command, env=ray_environment).returncode == 0
     assert (tmp_path / "ray.jsonl").read_bytes() == (tmp_path / "local.jsonl").read_bytes()

@@ -42,7 +42,8 @@ def _cluster() -> Iterator[tuple[Any, dict[str, str]]]:
     The caller's connection comes first, then RAY_ADDRESS or `ray start`, then a private cluster.
     """
     started = Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray", "ray_current_cluster")
-    private = os.environ.get("RAY_ADDRESS") in (None, "") and not started.exists()
+    address = os.environ.get("RAY_ADDRESS")
+    private = address == "local" or not (address or started.exists())
     if private and "ray" not in sys.modules:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # means: bind to loopback
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
