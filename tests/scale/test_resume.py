@@ -59,7 +59,10 @@ class Job:
 
     def start_and_pause(self, folder):
         """Stop the driver once a shard is finished, so that the test acts in mid-run."""
-        process = self.start(folder)
+        # A suite that a shell starts in the background would pass on that it ignores Ctrl-C.
+        process = self.start(
+            folder, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        )
         while not list(folder.rglob("*.receipt")):
             assert process.poll() is None, process.communicate()
             time.sleep(0.002)
