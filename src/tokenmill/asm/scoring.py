@@ -13,7 +13,7 @@ from tokenmill.asm.judge import Verdict, judge, require_working
 from tokenmill.asm.sandbox import Sandbox
 from tokenmill.errors import TokenmillError, require_range
 from tokenmill.progress import progress, warn
-from tokenmill.run.executor import usable_cores
+from tokenmill.run.executor import check_executor, usable_cores
 
 TaskKey = tuple[str, str]
 
@@ -49,8 +49,7 @@ def score(
     answer fails. `limit` scores only the first tasks. `output` receives each task's result.
     """
     require_range("--timeout", timeout, 0.01, 86400)
-    if workers is not None:
-        require_range("--workers", workers, 1)
+    check_executor(workers, "local")
     if limit is not None:
         require_range("--limit", limit, 1)
     require_free(output, overwrite, benchmark, answers)

@@ -57,8 +57,8 @@ def pretrain(
     rules = RejectionRules(strict, max_rejected)
     loaded = Tokenizer.load(tokenizer, engine)
     eos = _choose_eos(loaded, eos)
-    if separator is None and loaded.kind == "nano":
-        separator = loaded.role_token("eos")
+    if separator is None:
+        separator = loaded.default_separator
     wanted = [*([field] if field else TEXT_FIELDS), *([group_by] if group_by else SPLIT_FIELDS)]
     summary = build_dataset(
         "pretrain",

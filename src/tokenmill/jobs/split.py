@@ -117,8 +117,8 @@ def split(
     path = _checked_output(output)
     loaded = Tokenizer.load(tokenizer, engine)
     room_for_text(loaded, max_tokens, overlap, reserve)
-    if separator is None and loaded.kind == "nano":
-        separator = loaded.role_token("eos")
+    if separator is None:
+        separator = loaded.default_separator
     reading = ReadOptions(
         field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
     )

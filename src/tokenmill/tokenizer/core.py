@@ -87,6 +87,11 @@ class Tokenizer:
         token = self.config.get(f"{role}_token") or self._kind.roles.get(role)
         return token["content"] if isinstance(token, dict) else token
 
+    @property
+    def default_separator(self) -> str | None:
+        """Nano's corpora are plain text with its EOS between documents."""
+        return self.role_token("eos") if self.kind == "nano" else None
+
     def _role_id(self, role: str) -> int | None:
         token = self.role_token(role)
         return None if token is None else self.token_to_id(token)
