@@ -28,12 +28,12 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tokenmill.errors import RecordError
-from tokenmill.prepare.chat.masks import Masker
-from tokenmill.prepare.chat.samples import SampleMaker, SampleOptions
-from tokenmill.prepare.chat.shapes import ShapeReader
-from tokenmill.prepare.chat.template import ChatTemplate
-from tokenmill.records import Record
+from tokenmill.chat.masks import Masker
+from tokenmill.chat.samples import SampleMaker, SampleOptions
+from tokenmill.chat.shapes import ShapeReader
+from tokenmill.chat.template import ChatTemplate
+from tokenmill.core.errors import RecordError
+from tokenmill.sources.records import Record
 from tokenmill.tokenizer import Tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import tokenmill
 from tokenmill import asm, model, vocab
-from tokenmill.records import decompile_prompt
+from tokenmill.asm.prompt import decompile_prompt
 from tokenmill.tokenizer import Tokenizer
 
 TRAINING_FUNCTIONS = 8000

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import tokenizers
 
-from tokenmill.report.table import table
+from tokenmill.core.table import table
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.specs import load_spec, merge_pairs, unreachable_tokens
 from tokenmill.vocab.base import Base
-from tokenmill.vocab.specs import load_spec, merge_pairs, unreachable_tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 1892

@@ -10,9 +10,10 @@ import numpy as np
 from measure import TOKENMILL, measure, median
 
 import tokenmill
-from tokenmill.jobs.indexing import SplitIndexer
-from tokenmill.store.manifest import ShardInfo, read_manifest
-from tokenmill.store.tables import CHUNK, SPAN
+from tokenmill.dataset.indexing import SplitIndexer
+from tokenmill.dataset.manifest import ShardInfo, read_manifest
+from tokenmill.dataset.output import DatasetOutput
+from tokenmill.dataset.tables import CHUNK, SPAN
 
 BATCH = 32
 
@@ -59,15 +60,16 @@ def planning(folder, scratch, count):
     chance = np.random.default_rng(0)
 
     def plan():
-        indexer = SplitIndexer(manifest, "train", scratch, count)
+        indexer = SplitIndexer(output, manifest, "train", count)
         for first in range(0, count, CHUNK):
             spans = np.zeros(min(CHUNK, count - first), SPAN)
             spans["document"] = np.arange(first, first + len(spans))
             spans["length"] = chance.choice(lengths, len(spans))
             indexer.add(spans, 0)
-        indexer.write(scratch)
+        indexer.write()
 
-    taken, info = seconds(plan), manifest.splits["train"]
+    with DatasetOutput(scratch / "planned", overwrite=True).open() as output:
+        taken, info = seconds(plan), manifest.splits["train"]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     floor = seconds(lambda: chance.integers(2**63, size=count).argsort())
     print(

@@ -23,8 +23,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tokenmill.prepare.chat.shapes import ShapeReader
-from tokenmill.records import Record
+from tokenmill.chat.shapes import ShapeReader
+from tokenmill.sources.records import Record
 
 
 def short_chats(prose):

@@ -91,7 +91,7 @@ def generation_speed(trained, work):
     prompts = [text[: text.index("\n", len(text) // 2) + 1] for text in texts]
     generator = Generator(trained)
     started = time.process_time()
-    done = [c for _, c in generator.complete(prompts, max_new_tokens=48, batch_size=1)]
+    done = [generator.complete([prompt], max_new_tokens=48)[0] for prompt in prompts]
     seconds = time.process_time() - started
     return {
         "generated_bytes_a_second": sum(len(c.text.encode()) for c in done) / seconds,

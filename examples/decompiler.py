@@ -14,9 +14,7 @@ from pathlib import Path
 
 import tokenmill
 from tokenmill import asm, model, vocab
-from tokenmill.errors import TokenmillError
-from tokenmill.report.decompile import show_decompiled, show_scored
-from tokenmill.report.model import show_resized, show_trained
+from tokenmill.core.errors import TokenmillError
 
 
 def parse_arguments():
@@ -56,9 +54,7 @@ def main(options):
     tokenmill.sft([corpus], tokenizer, work / "decompile-data", max_rejected=0.5, **rows)
 
     current = work / "resized"
-    print(
-        show_resized(model.resize(options.model, tokenizer, current, start="last", overwrite=True))
-    )
+    print(model.resize(options.model, tokenizer, current, start="last", overwrite=True).describe())
     for stage in ("assembly", "instructions", "decompile"):
         adapter = work / f"{stage}-adapter"
         trained = model.train(
@@ -70,12 +66,12 @@ def main(options):
             accumulate=options.accumulate,
             gradient_checkpointing=True,
         )
-        print(show_trained(trained))
+        print(trained.describe())
         current = model.merge(adapter, work / f"{stage}-model", overwrite=True).output
 
     limits = {"max_new_tokens": options.max_new_tokens, "overwrite": True}
-    print(show_decompiled(asm.decompile(current, options.benchmark, answers, **limits)))
-    print(show_scored(asm.score(options.benchmark, answers, workers=options.workers)))
+    print(asm.decompile(current, options.benchmark, answers, **limits).describe())
+    print(asm.score(options.benchmark, answers, workers=options.workers).describe())
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
 
 from tokenmill import Tokenizer
-from tokenmill.jobs.building import Tally
-from tokenmill.jobs.sft_encoder import SftEncoder
-from tokenmill.records import Record
+from tokenmill.chat.encoder import ChatOptions
+from tokenmill.chat.notes import ChatNotes
+from tokenmill.sources.records import Record
 
 # Shows tools and calls, and keeps reasoning only after the last user message.
 CHATML = r"""
@@ -95,18 +95,19 @@ class Outcome(NamedTuple):
 def encoder_for(tokenizer, template=None, **options):
     """A function from records to what `sft` makes of them, without the files."""
     source = template or tokenizer.chat_template
-    defaults = {"rename": {}, "group_by": None, "seq_len": 2**20, "overlong": "reject"}
-    encoder = SftEncoder(
-        tokenizer, {**defaults, "template": {"default": source} if source else {}, **options}
-    )
+    defaults = {"seq_len": 2**20, "template": {"default": source} if source else {}}
+    encoder = ChatOptions(**defaults | options).encoder(tokenizer)
 
     def encode(*records):
-        errors = []
-        tally = Tally(lambda record, error: errors.append(str(error)))
-        made = encoder([Record(fields, line) for line, fields in enumerate(records, 1)], tally)
+        errors, notes = [], ChatNotes()
+        given = [Record(fields, line) for line, fields in enumerate(records, 1)]
+        made = encoder(given, lambda record, error: errors.append(str(error)), notes)
+        notes.tokens_in_longest_sample = 0
         cuts = list(map(slice, made.offsets[:-1], made.offsets[1:]))
         ids, masks = ([array[cut].tolist() for cut in cuts] for array in (made.ids, made.mask))
         texts = [marked(tokenizer, *pair) for pair in zip(ids, masks, strict=True)]
-        return Outcome(ids, masks, texts, errors, dict(+tally.counters))
+        return Outcome(
+            ids, masks, texts, errors, {name: n for name, n in notes.shown().items() if n}
+        )
 
     return encode

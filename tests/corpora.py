@@ -110,5 +110,6 @@ def data_bytes(folder):
     return {
         path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
         for path in folder.rglob("*")
-        if path.is_file() and not path.name.endswith(("manifest.json", ".tokenmill"))
+        if path.is_file()
+        and not path.name.endswith(("manifest.json", ".tokenmill", ".tokenmill.json"))
     }

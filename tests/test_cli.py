@@ -1,49 +1,91 @@
 import inspect
+import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Annotated, Any, Literal
 
 import pytest
+from click.testing import CliRunner
 from helpers import run_cli
 
 import tokenmill
-from tokenmill.cli import build_app
+from tokenmill.cli.commands import COMMANDS
+from tokenmill.cli.signatures import command_for, read_docstring
+from tokenmill.core.lazy import resolve
+from tokenmill.core.options import Flag, OutputFile
+from tokenmill.sources.find import Inputs
 
-FUNCTIONS = {
-    ("tokenizer",): tokenmill.vocab,
-    ("asm",): tokenmill.asm,
-    ("model",): tokenmill.model,
-    ("decompile",): tokenmill.asm,
-    (): tokenmill,
-}
-
-
-def commands():
-    app = build_app()
-    groups = [((), app), *(((g.name,), g.typer_instance) for g in app.registered_groups)]
-    for group, each in groups:
-        for command in each.registered_commands:
-            yield (*group, command.name or command.callback.__name__), command.callback
+PACKAGES = [tokenmill, tokenmill.asm, tokenmill.model, tokenmill.vocab]
+PUBLIC = [getattr(package, name) for package in PACKAGES for name in package.__all__]
+METHODS = [
+    *(tokenmill.Tokenizer.load, tokenmill.Tokenizer.encode, tokenmill.Tokenizer.encode_batch),
+    *(tokenmill.Tokenizer.decode, tokenmill.Tokenizer.save, tokenmill.Loader.load_state_dict),
+    tokenmill.model.TorchDataset.batch_sampler,
+]
 
 
-COMMANDS = dict(commands())
+@pytest.mark.parametrize("words", COMMANDS)
+def test_each_command_is_a_public_function(words):
+    assert resolve(COMMANDS[words][0]) in PUBLIC
 
 
-@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_a_command_has_its_functions_options_and_defaults(words):
-    """`call` passes arguments by name, so one that the function lacks would be dropped silently."""
-    name = "decompile" if words == ("decompile", "run") else words[-1]
-    function = getattr(FUNCTIONS[words[:-1]], name)
-    typed, taken = (
-        {name: each.default for name, each in inspect.signature(f).parameters.items()}
-        for f in (COMMANDS[words], function)
+@pytest.mark.parametrize(
+    "function",
+    [each for each in PUBLIC + METHODS if callable(each) and each is not tokenmill.TokenmillError],
+    ids=lambda function: f"{function.__module__}.{function.__qualname__}",
+)
+def test_every_parameter_is_explained(function):
+    description, explained = read_docstring(function)
+    parameters = [name for name in inspect.signature(function).parameters if name != "self"]
+    if explained:
+        assert list(explained) == parameters
+    else:
+        assert [name for name in parameters if f"`{name}`" not in description] == []
+
+
+def test_a_command_follows_its_function():
+    def sample(
+        inputs: Inputs,
+        output: OutputFile,
+        *,
+        size: int = 3,
+        mode: Literal["a", "b"] = "a",
+        check: bool = True,
+        names: Annotated[Mapping[str, Any] | None, Flag("KEY=VALUE")] = None,
+        hook: Annotated[object, Flag(python_only=True)] = None,
+    ):
+        """Do a thing.
+
+        >>> sample("in", "out")
+
+        Args:
+            inputs: What to read.
+            output: Where to write.
+            size: How many, whatever
+                the `mode`.
+            mode: How.
+            check: Whether to check.
+            names: More.
+            hook: A callback.
+        """
+        return locals()
+
+    def run(line):
+        return CliRunner().invoke(command_for("sample", sample), line)
+
+    given = json.loads(
+        run("x y -o z --size 0 --no-check --names k=False --names j=a=b --json").output
     )
-    assert typed.pop("as_json") is False
-    if words == ("tokenizer", "compare"):  # the page is a view of what `curve` adds to the result
-        typed["curve"] = typed.pop("html")
-    taken.pop("callbacks", None)  # Python objects
-    assert typed.keys() == taken.keys()
-    assert {n for n in typed if (typed[n] or None) != (taken[n] or None)} == set()
+    assert given == {
+        **{"inputs": ["x", "y"], "output": "z", "size": 0, "mode": "a", "check": False},
+        **{"names": {"k": False, "j": "a=b"}, "hook": None},
+    }
+    assert [run(line).exit_code for line in ("x", "-o z", "x -o z --mode c")] == [2, 2, 2]
+    help = " ".join(run("--help").output.split())
+    assert "--size N How many, whatever the --mode. [default: 3]" in help
+    assert "INPUT: What to read." in help and "hook" not in help and ">>>" not in help
 
 
 def test_help_imports_nothing_heavy():
@@ -54,7 +96,7 @@ def test_help_imports_nothing_heavy():
         check=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and "pretrain" in done.stdout
+    assert "click" in imported and "pretrain" in done.stdout
     assert not imported & {"numpy", "tokenizers", "pyarrow", "torch", "rich", "msgspec", "jinja2"}
 
 

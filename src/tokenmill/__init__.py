@@ -3,56 +3,46 @@
 Names are imported when first used, so that the command line starts quickly.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from tokenmill.core.lazy import lazy_names
+
+_HOMES = {
+    "Loader": "dataset.loader:Loader",
+    "Tokenizer": "tokenizer:Tokenizer",
+    "TokenmillError": "core.errors:TokenmillError",
+    "asm": "asm",
+    "export": "exporters.export:export",
+    "inspect": "dataset.inspection:inspect",
+    "mix": "dataset.mix:mix",
+    "model": "model",
+    "open_dataset": "dataset.reader:open_dataset",
+    "pretrain": "text.pretrain:pretrain",
+    "repack": "dataset.repack:repack",
+    "sft": "chat.sft:sft",
+    "split": "text.split:split",
+    "split_text": "text.split:split_text",
+    "verify": "dataset.verify:verify",
+    "vocab": "vocab",
+}
+__all__ = [*_HOMES]
 
 if TYPE_CHECKING:
     from tokenmill import asm as asm
     from tokenmill import model as model
     from tokenmill import vocab as vocab
-    from tokenmill.errors import TokenmillError as TokenmillError
+    from tokenmill.chat.sft import sft as sft
+    from tokenmill.core.errors import TokenmillError as TokenmillError
+    from tokenmill.dataset.inspection import inspect as inspect
+    from tokenmill.dataset.loader import Loader as Loader
+    from tokenmill.dataset.mix import mix as mix
+    from tokenmill.dataset.reader import open_dataset as open_dataset
+    from tokenmill.dataset.repack import repack as repack
+    from tokenmill.dataset.verify import verify as verify
     from tokenmill.exporters.export import export as export
-    from tokenmill.jobs.mix import mix as mix
-    from tokenmill.jobs.pretrain import pretrain as pretrain
-    from tokenmill.jobs.repack import repack as repack
-    from tokenmill.jobs.sft import sft as sft
-    from tokenmill.jobs.split import split as split
-    from tokenmill.jobs.split import split_text as split_text
-    from tokenmill.jobs.verify import verify as verify
-    from tokenmill.loader import Loader as Loader
-    from tokenmill.report.inspection import inspect as inspect
-    from tokenmill.store.dataset import open_dataset as open_dataset
+    from tokenmill.text.pretrain import pretrain as pretrain
+    from tokenmill.text.split import split as split
+    from tokenmill.text.split import split_text as split_text
     from tokenmill.tokenizer import Tokenizer as Tokenizer
-
-_HOMES = {
-    "Loader": "loader",
-    "Tokenizer": "tokenizer",
-    "TokenmillError": "errors",
-    "export": "exporters.export",
-    "inspect": "report.inspection",
-    "mix": "jobs.mix",
-    "open_dataset": "store.dataset",
-    "pretrain": "jobs.pretrain",
-    "repack": "jobs.repack",
-    "sft": "jobs.sft",
-    "split": "jobs.split",
-    "split_text": "jobs.split",
-    "verify": "jobs.verify",
-}
-_PACKAGES = ("asm", "model", "vocab")
-
-__all__ = [*_HOMES, *_PACKAGES]
-
-
-def __dir__() -> list[str]:
-    return __all__
-
-
-if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
-
-    def __getattr__(name: str) -> object:
-        if name in _PACKAGES:
-            return import_module(f"tokenmill.{name}")
-        if name in _HOMES:
-            return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
-        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+else:
+    __getattr__, __dir__ = lazy_names(__name__, _HOMES), __all__.copy

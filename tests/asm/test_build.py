@@ -6,14 +6,15 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
-import filelock
 import pytest
 from helpers import COMMAND, read_jsonl, run_cli, write_jsonl
 
 from tokenmill import asm
-from tokenmill.asm.disassemble import disassemble
-from tokenmill.errors import TokenmillError
+from tokenmill.asm.corpus.compiler import Compiler
+from tokenmill.asm.corpus.disassemble import disassemble
+from tokenmill.core.errors import TokenmillError
 from tokenmill.vocab import gate, x86
 
 pytestmark = pytest.mark.skipif(
@@ -138,18 +139,10 @@ def test_a_second_run_does_nothing_unless_something_changed(tmp_path):
     before = output.stat().st_mtime_ns
     assert build().files_resumed == build(overwrite=True).files_resumed == 2
     assert output.stat().st_mtime_ns == before
-    with pytest.raises(TokenmillError, match="changed: --func0"):
+    with pytest.raises(TokenmillError, match="--func0 was false"):
         build(func0=True)
-    with (
-        filelock.FileLock(tmp_path / ".out.jsonl.build/lock"),
-        pytest.raises(TokenmillError, match="Another run"),
-    ):
-        build()
     output.write_text("edited")
     with pytest.raises(TokenmillError, match="--overwrite"):
-        build()
-    (root / "new.h").write_text("")
-    with pytest.raises(TokenmillError, match="changed: the C files or their headers"):
         build()
     assert output.read_text() == "edited"
     assert build(overwrite=True).records == len(read_jsonl(output)) == 2
@@ -167,7 +160,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, kills):
             command, start_new_session=True, stdout=subprocess.DEVNULL
         ) as process:
             while process.poll() is None:
-                if len(list(tmp_path.glob(f".{output.name}.build/*.part"))) >= parts:
+                if len(list(tmp_path.glob(f".{output.name}.*/*/*.receipt"))) >= parts:
                     os.killpg(process.pid, signal.SIGKILL)
                 time.sleep(0.002)
         assert asm.build(root, output, opt=["O2"], workers=2).files_resumed >= parts
@@ -220,3 +213,37 @@ def test_ray_gives_the_same_bytes(tmp_path, ray_environment):
     command = ["asm", "build", root, "-o", tmp_path / "ray.jsonl", "--executor", "ray"]
     assert run_cli(*command, env=ray_environment).returncode == 0
     assert (tmp_path / "ray.jsonl").read_bytes() == (tmp_path / "local.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("header", ["size.inl", "a b#$.tbl", "../outside/size"])
+def test_what_a_file_includes_decides_whether_it_is_compiled_again(tmp_path, header):
+    root, output = write_tree(tmp_path / "c", 3), tmp_path / "out.jsonl"
+    (tmp_path / "outside").mkdir()
+    (root / "f1.c").write_text(
+        f'int size(void) {{ return 0\n#ifdef __OPTIMIZE__\n#include "{header}"\n#endif\n; }}\n'
+    )
+    build = partial(asm.build, root, opt=["O0", "O1"], workers=1)
+    assert build(output).failed == 1
+    for size in (7, 9):  # the missing file comes, and is then edited
+        (root / header).write_text(f"+ {size}\n")
+        with pytest.raises(TokenmillError, match=r"f1\.c has changed.*--overwrite"):
+            build(output)
+        assert build(output, overwrite=True).files_resumed == 2
+        assert f"$0x{size},%eax" in output.read_text()
+    (root / "unused.h").write_text("")
+    assert build(output).files_resumed == 3
+    build(tmp_path / "fresh.jsonl")
+    assert output.read_bytes() == (tmp_path / "fresh.jsonl").read_bytes()
+    assert not (tmp_path / "out.failed.jsonl").exists()
+
+
+def test_a_file_that_changes_during_the_run_is_named(tmp_path, monkeypatch):
+    root, functions = write_tree(tmp_path / "c", 2), Compiler.functions
+
+    def edit_first(self, root, name):
+        (root / "f1.c").write_text("int other(void) { return 1; }\n")
+        return functions(self, root, name)
+
+    monkeypatch.setattr(Compiler, "functions", edit_first)
+    with pytest.raises(TokenmillError, match=r"f1\.c changed while it was read"):
+        asm.build(root, tmp_path / "out.jsonl", opt=["O0"], workers=1)

@@ -9,9 +9,9 @@ import uuid
 import psutil
 import pytest
 
-from tokenmill.asm import sandbox
-from tokenmill.asm.judge import judge
-from tokenmill.asm.sandbox import Sandbox
+from tokenmill.asm.decompilation import sandbox
+from tokenmill.asm.decompilation.judge import judge
+from tokenmill.asm.decompilation.sandbox import Sandbox
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and shutil.which("bwrap")), reason="needs gcc and bubblewrap"

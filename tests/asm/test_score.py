@@ -6,7 +6,7 @@ import pytest
 from helpers import read_jsonl, run_cli, write_jsonl
 
 from tokenmill import asm
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and shutil.which("bwrap")), reason="needs gcc and bubblewrap"
@@ -113,7 +113,7 @@ def test_swapped_files_and_an_output_over_an_input_are_refused(tmp_path):
     benchmark, answers = files(tmp_path, [RIGHT])
     with pytest.raises(TokenmillError, match="Give the benchmark first"):
         asm.score(answers, benchmark)
-    with pytest.raises(TokenmillError, match="is an input"):
+    with pytest.raises(TokenmillError, match="both input and output"):
         asm.score(benchmark, answers, output=answers, overwrite=True)
 
 

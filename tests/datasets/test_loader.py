@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import tokenmill
 from tokenmill import Loader, TokenmillError
-from tokenmill.loader import collate
-from tokenmill.permutation import derive_key, permute
-from tokenmill.store.dataset import Row
+from tokenmill.core.permutation import derive_key, permute
+from tokenmill.dataset.loader import collate
+from tokenmill.dataset.reader import Row
 
 
 @pytest.fixture(scope="module")

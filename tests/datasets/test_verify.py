@@ -6,7 +6,7 @@ from corpora import data_bytes, sentences, write_texts
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.store.manifest import read_manifest, write_manifest
+from tokenmill.dataset.manifest import read_manifest, write_manifest
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_the_same_export_again_does_nothing_and_another_needs_overwrite(narrow, 
 
 def test_overwrite_removes_earlier_shards_and_nothing_else(narrow, wide, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.exporters.llmc.SHARD_TOKENS", 100)
+        patch.setattr("tokenmill.exporters.llmc.FILE_TOKENS", 100)
         tokenmill.export(narrow.folder, tmp_path, format="llmc")
     assert (tmp_path / "train_000003.bin").exists()
     (tmp_path / "mine.bin").write_text("mine")

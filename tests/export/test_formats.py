@@ -78,11 +78,11 @@ def test_megatron_writes_the_bytes_of_its_own_builder(build, tmp_path):
 @pytest.fixture(params=["one block", "many blocks"])
 def blocks(request, monkeypatch):
     if request.param == "many blocks":
-        from tokenmill.store.tables import read_chunks
+        from tokenmill.dataset.tables import read_chunks
 
-        monkeypatch.setattr("tokenmill.exporters.plan._BLOCK_TOKENS", 20)
+        monkeypatch.setattr("tokenmill.exporters.writer._BLOCK_TOKENS", 20)
         monkeypatch.setattr("tokenmill.exporters.megatron.CHUNK", 7)
-        monkeypatch.setattr("tokenmill.store.dataset.read_chunks", lambda *a: read_chunks(*a, 7))
+        monkeypatch.setattr("tokenmill.dataset.reader.read_chunks", lambda *a: read_chunks(*a, 7))
 
 
 @pytest.mark.parametrize(("name", "code", "dtype"), [("narrow", 8, "<u2"), ("wide", 4, "<i4")])
@@ -120,7 +120,7 @@ def test_llmc_shards_are_even_and_begin_with_the_delimiter(
     request, blocks, monkeypatch, name, flavour, dtype, tmp_path
 ):
     built = request.getfixturevalue(name)
-    monkeypatch.setattr("tokenmill.exporters.llmc.SHARD_TOKENS", 200)
+    monkeypatch.setattr("tokenmill.exporters.llmc.FILE_TOKENS", 200)
     tokenmill.export(built.folder, tmp_path, format="llmc")
     for split in SPLITS:
         paths = sorted(tmp_path.glob(f"{split}_*.bin"))

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tiny_models import make_network
 
-from tokenmill.loader import Loader
+from tokenmill.dataset.loader import Loader
 from tokenmill.model import Collator, TorchDataset
 
 

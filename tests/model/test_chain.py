@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import transformers
+from click.testing import CliRunner
 from helpers import read_jsonl, write_jsonl
 from tiny_models import load, make_model, make_tokenizer
-from typer.testing import CliRunner
 
 from tokenmill import model
-from tokenmill.cli import build_app
+from tokenmill.cli import CommandGroup
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "decompiler.py"
 TASK = {
@@ -71,7 +71,7 @@ def test_each_command_prints_a_summary_or_json(tmp_path, base, dataset):
     ]:
         words = [*map(str, command), *["--overwrite"] * ("-o" in command)]
         as_json, plain = (
-            CliRunner().invoke(build_app(), [*words, *flag], catch_exceptions=False).stdout
+            CliRunner().invoke(CommandGroup(""), [*words, *flag], catch_exceptions=False).stdout
             for flag in (["--json"], [])
         )
         assert key in json.loads(as_json)
@@ -83,7 +83,7 @@ def test_without_the_extra_each_function_says_what_to_install():
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "peft", "accelerate"]))
 from tokenmill import asm, model
-from tokenmill.errors import TokenmillError
+from tokenmill import TokenmillError
 calls = {model.resize: 3, model.train: 3, model.merge: 2, model.eval: 2, asm.decompile: 3}
 for function, arguments in calls.items():
     try:

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from tiny_models import load, make_model
 
 import tokenmill
 from tokenmill import asm, model
-from tokenmill.asm.disassemble import disassemble
-from tokenmill.errors import TokenmillError
+from tokenmill.asm.corpus.disassemble import disassemble
+from tokenmill.core.errors import TokenmillError
 from tokenmill.model.generation import Generator
 
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -61,7 +62,7 @@ def test_batches_give_the_greedy_text_of_each_prompt_alone(tmp_path):
     sampling = transformers.GenerationConfig(do_sample=True, repetition_penalty=9.0)
     sampling.save_pretrained(folder)
     prompts = ["a", "push %rbp\nmov %rsp,%rbp\n", "ret\n"]
-    batched = dict(Generator(folder).complete(prompts, max_new_tokens=8, batch_size=3))
+    batched = Generator(folder).complete(prompts, max_new_tokens=8)
     network, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for index, prompt in enumerate(prompts):
         ids = tokenizer.encode(prompt)
@@ -72,7 +73,9 @@ def test_batches_give_the_greedy_text_of_each_prompt_alone(tmp_path):
 
 def test_a_prompt_never_overruns_the_context(tmp_path):
     generator = Generator(make_model(tmp_path / "model", family="gpt2", context=16))
-    done = dict(generator.complete(["x" * 16, "x" * 13, "x"], max_new_tokens=6, batch_size=8))
+    prompts = ["x" * 16, "x" * 13, "x"]
+    assert list(generator.batches(prompts, max_new_tokens=6, size=8)) == [[0], [1], [2]]
+    done = [generator.complete([prompt], max_new_tokens=6)[0] for prompt in prompts]
     assert done[0] == ("", 0, "prompt too long")
     assert (done[1].tokens, done[2].tokens) == (3, 6)
 
@@ -119,3 +122,26 @@ def test_unusable_input_is_refused(tmp_path, base, name, content, message):
     with pytest.raises(TokenmillError, match=message):
         asm.decompile(base, tmp_path / name, tmp_path / "answers.jsonl")
     assert not (tmp_path / "answers.jsonl").exists()
+
+
+def test_a_stopped_run_resumes_to_the_same_answers(tmp_path, base, monkeypatch):
+    tasks = [{"name": f"f{n}", "asm": f"<f{n}>:\n" + "nop\n" * n} for n in range(6)]
+    source = write_jsonl(tmp_path / "tasks.jsonl", tasks)
+    run = partial(asm.decompile, base, source, max_new_tokens=3, batch_size=2)
+    run(tmp_path / "whole.jsonl")
+    batches, complete = [], Generator.complete
+
+    def stop_at_the_third(self, prompts, **options):
+        batches.append(prompts)
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return complete(self, prompts, **options)
+
+    monkeypatch.setattr(Generator, "complete", stop_at_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "out.jsonl")
+    assert not (tmp_path / "out.jsonl").exists()
+    assert run(tmp_path / "out.jsonl").resumed_functions == 4
+    assert run(tmp_path / "out.jsonl").reused
+    assert len(batches) == 4
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny_models import load, make_model, make_network, make_tokenizer
 
 from tokenmill import model
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 from tokenmill.model.evaluation import _windows
 
 TEXTS = ["mov eax, 1\nret\n", "naïve 龘 <|end|> aeimortx"]

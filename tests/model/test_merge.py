@@ -7,7 +7,7 @@ import transformers
 from tiny_models import load, logits_of_every_token, make_dataset, make_model, make_tokenizer
 
 from tokenmill import model
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 QUICKLY = {"steps": 6, "learning_rate": 1e-2, "val_rows": 0}
 
@@ -114,7 +114,7 @@ def test_merge_in_16_bits_and_its_refusals(tmp_path, base, dataset):
     assert small.dtype == torch.bfloat16
     with pytest.raises(TokenmillError, match="has no adapter_config"):
         model.merge(base, tmp_path / "out")
-    with pytest.raises(TokenmillError, match="is an input"):
+    with pytest.raises(TokenmillError, match="both input and output"):
         model.merge(adapter, base, overwrite=True)
     with pytest.raises(TokenmillError, match="is an adapter, not a whole model"):
         model.train(adapter, dataset, tmp_path / "out")

@@ -7,7 +7,7 @@ import transformers
 from tiny_models import load, logits_of_every_token, make_model, make_network, make_tokenizer
 
 from tokenmill import model, vocab
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 
 def ids_of(folder, text):
@@ -106,7 +106,10 @@ def test_output_needs_overwrite_and_is_never_the_input(tmp_path, base):
     (out / "adapter_config.json").write_text("{}")
     with pytest.raises(TokenmillError, match="--overwrite"):
         model.resize(base, more, out)
-    with pytest.raises(TokenmillError, match="is an input"):
+    with pytest.raises(TokenmillError, match=r"adapter_config\.json is not tokenmill's"):
+        model.resize(base, more, out, overwrite=True)  # loaders would take it for an adapter
+    (out / "adapter_config.json").unlink()
+    with pytest.raises(TokenmillError, match="both input and output"):
         model.resize(base, more, base, overwrite=True)
     model.resize(base, more, out, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"

@@ -14,7 +14,7 @@ from tiny_models import load, make_dataset, make_model, make_tokenizer
 
 import tokenmill
 from tokenmill import model
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 STEADY = {"steps": 4, "learning_rate": 1e-2, "lora_dropout": 0.0}
 
@@ -96,11 +96,11 @@ def test_a_finished_run_stays_and_another_needs_overwrite(tmp_path, base, datase
     first = model.train(base, dataset, out, **STEADY)
     again = model.train(base, dataset, out, overwrite=True, callbacks=[Interrupt(0)], **STEADY)
     assert again == first
-    with pytest.raises(TokenmillError, match=r"differs in tune.*--overwrite"):
+    with pytest.raises(TokenmillError, match=r'--tune was "lora".*--overwrite'):
         model.train(base, dataset, out, tune="full", **STEADY)
-    with pytest.raises(TokenmillError, match="differs in dataset"):
+    with pytest.raises(TokenmillError, match="--dataset has changed"):
         model.train(base, make_dataset(tmp_path / "other", base, seed=1), out, **STEADY)
-    with pytest.raises(TokenmillError, match="differs in model"):
+    with pytest.raises(TokenmillError, match="--model has changed"):
         model.train(make_model(tmp_path / "untied", tied=False), dataset, out, **STEADY)
     model.train(base, dataset, out, tune="full", overwrite=True, **STEADY)
     assert [file.name for file in out.glob("*.safetensors")] == ["model.safetensors"]
@@ -171,3 +171,21 @@ def test_refusals_come_before_any_output(tmp_path, dataset, made, options, messa
     with pytest.raises(TokenmillError, match=message):
         model.train(make_model(tmp_path / "base", **made), dataset, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_missing_weights_are_noticed_and_trained_again(tmp_path, base, dataset, caplog):
+    model.train(base, dataset, tmp_path / "out", **STEADY)
+    whole = weights(tmp_path / "out")
+    (tmp_path / "out/adapter_model.safetensors").unlink()
+    model.train(base, dataset, tmp_path / "out", **STEADY)
+    assert "adapter_model.safetensors is missing" in caplog.text
+    torch.testing.assert_close(weights(tmp_path / "out"), whole)
+
+
+def test_the_users_checkpoints_and_card_outlive_a_run(tmp_path, base, dataset):
+    mine = [tmp_path / "out/checkpoints/checkpoint-2/optimizer.pt", tmp_path / "out/README.md"]
+    mine[0].parent.mkdir(parents=True)
+    for path in mine:
+        path.write_text("mine")
+    model.train(base, dataset, tmp_path / "out", save_every=2, overwrite=True, **STEADY)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]

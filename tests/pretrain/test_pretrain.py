@@ -155,7 +155,7 @@ def test_rows_depend_on_neither_shards_nor_buckets(build, tmp_path, monkeypatch,
     options = {"val": 0.1, "pack": pack, "seq_len": 64, "dedup": True}
     build(texts, **options)
     monkeypatch.setattr("tokenmill.sources.plan.SMALLEST_SHARD", 1500)
-    monkeypatch.setattr("tokenmill.store.buckets.BUCKET_ENTRIES", 16)
+    monkeypatch.setattr("tokenmill.dataset.buckets.BUCKET_ENTRIES", 16)
     build(texts, "small", **options)
     assert all_rows(tmp_path / "small") == all_rows(tmp_path / "out")
     assert read_jsonl(tmp_path / "small/rejected.jsonl") == read_jsonl(
@@ -250,7 +250,7 @@ def test_sections_of_a_huge_file_join_to_the_ids_of_the_whole(
     name, newline, tiny, real_tokenizer, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "tokenmill.jobs.pretrain.ReadOptions", partial(ReadOptions, huge_document=100_000)
+        "tokenmill.text.pretrain.ReadOptions", partial(ReadOptions, huge_document=100_000)
     )
     monkeypatch.setattr("tokenmill.sources.plan.SMALLEST_SHARD", 100_000)
     path = tiny if name == "tiny" else real_tokenizer(name)
@@ -269,7 +269,7 @@ def test_a_long_record_is_encoded_in_parts_with_the_ids_of_the_whole(
     build, name, tiny, real_tokenizer, tmp_path, monkeypatch
 ):
     for setting in (
-        "prepare.framing.LONG_TEXT",
+        "text.encoder.LONG_TEXT",
         "tokenizer.cuts.LONG_TEXT",
         "tokenizer.cuts._PART",
     ):

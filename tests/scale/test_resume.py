@@ -15,9 +15,9 @@ from helpers import write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.errors import WorkerDied
-from tokenmill.run.executor import run_tasks
-from tokenmill.store.writer import ShardWriter
+from tokenmill.core.errors import WorkerDied
+from tokenmill.dataset.writer import ShardWriter
+from tokenmill.runner.executor import Workers, run_tasks
 
 # The real command, with shards small enough that a small file has many.
 COMMAND = [
@@ -136,7 +136,7 @@ def test_a_task_that_always_kills_its_worker_ends_the_run():
     from scale.bodies import die
 
     with pytest.raises(WorkerDied, match="fewer --workers"):
-        list(run_tasks(die, [1, 2], workers=2))
+        list(run_tasks(die, [1, 2], Workers(2)))
 
 
 @pytest.mark.parametrize("largest_file", [20_000, 200_000])
@@ -148,6 +148,7 @@ def test_a_full_disk_is_a_clear_error_and_resumes(job, tmp_path, largest_file):
     errors = process.communicate()[1]
     assert process.returncode == 1
     assert os.strerror(errno.EFBIG) in errors and "Traceback" not in errors
+    assert str(tmp_path / "out") in errors
     job.finish(tmp_path)
     assert data_bytes(tmp_path) == job.expected
 
@@ -161,13 +162,13 @@ def test_a_changed_input_or_a_damaged_shard_is_never_reused(
     def build(name):
         return tokenmill.pretrain(source, tiny, tmp_path / name, workers=1)
 
-    def full_at_the_fourth(folder, shard, *arguments, **options):
-        if shard == 3:
+    def full_at_the_fourth(*arguments, **options):
+        if len(list(tmp_path.rglob("*.receipt"))) == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return ShardWriter(folder, shard, *arguments, **options)
+        return ShardWriter(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("tokenmill.jobs.building.ShardWriter", full_at_the_fourth)
+        patch.setattr("tokenmill.dataset.encoding.ShardWriter", full_at_the_fourth)
         build("out")
     times = source.stat()
     source.write_bytes(whole.replace(b"red", b"rod", 1))
@@ -175,7 +176,7 @@ def test_a_changed_input_or_a_damaged_shard_is_never_reused(
     with pytest.raises(TokenmillError, match=r"a\.jsonl has changed"):
         build("out")
     source.write_bytes(whole)
-    shard = tmp_path / "out/shards/00001.ids"
+    shard = next(tmp_path.rglob("*.ids"))
     shard.write_bytes(bytes(shard.stat().st_size))
     assert build("out").resumed_shards == 2
     build("unbroken")

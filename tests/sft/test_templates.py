@@ -7,9 +7,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.errors import RecordError
-from tokenmill.prepare.chat.template import ChatTemplate
-from tokenmill.prepare.chat.watcher import HOLE
+from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.watcher import HOLE
+from tokenmill.core.errors import RecordError
 
 ODD_ONES = ["deepseek_r1_distill", "gemma4", "glm5", "gptoss", "idefics3", "llama3_1_v2"]
 ODD_ONES += ["mistral", "nemotron_3_nano", "olmo3_instruct", "phi3", "qwen3", "qwen3_5_think"]
@@ -39,7 +39,7 @@ def test_no_stock_template_is_masked_wrong(survey):
 
 
 def test_the_survey_notices_a_wrong_mask(survey, monkeypatch):
-    from tokenmill.prepare.chat.spans import SpanFinder
+    from tokenmill.chat.spans import SpanFinder
 
     monkeypatch.setattr(SpanFinder, "_end", lambda self, text, origin, tail, turn: origin)
     with pytest.raises(AssertionError, match="stops short"):

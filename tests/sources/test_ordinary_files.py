@@ -12,8 +12,8 @@ import pytest
 from corpora import write_texts
 
 from tokenmill import TokenmillError
-from tokenmill.sources import Corpus
-from tokenmill.sources.files import find_files
+from tokenmill.sources.corpus import Corpus, CorpusOptions
+from tokenmill.sources.find import find_files
 
 TEXTS = [
     "plain",
@@ -90,7 +90,10 @@ def write(folder, name, content):
 
 @pytest.mark.parametrize("name", FILES)
 def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, name):
-    assert list(Corpus(write(tmp_path, name, FILES[name]), strict=True).texts()) == TEXTS
+    assert (
+        list(Corpus(write(tmp_path, name, FILES[name]), CorpusOptions(strict=True)).texts())
+        == TEXTS
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,9 @@ def test_records_know_their_lines(tmp_path, name, lines):
 def test_plain_text_keeps_its_line_ends_and_divides_at_a_separator(tmp_path):
     path = write(tmp_path, "a.txt", "\ufeffone\r\ntwo\r\n\r\nthree\n\n\n\nfour\n")
     assert list(Corpus(path).texts()) == ["one\r\ntwo\r\n\r\nthree\n\n\n\nfour\n"]
-    found = [(r.line, r.fields["text"]) for r in Corpus(path, separator="\n\n").records()]
+    found = [
+        (r.line, r.fields["text"]) for r in Corpus(path, CorpusOptions(separator="\n\n")).records()
+    ]
     assert found == [(1, "one\r\ntwo"), (4, "three"), (8, "four\n")]
 
 
@@ -138,7 +143,7 @@ def test_another_encoding_names_the_option(tmp_path, name, encoding, text):
     path = write(tmp_path, name, content.encode(encoding))
     with pytest.raises(TokenmillError, match="--encoding"):
         list(Corpus(path).texts())
-    assert set(Corpus(path, encoding=encoding).texts()) == {text}
+    assert set(Corpus(path, CorpusOptions(encoding=encoding)).texts()) == {text}
 
 
 @pytest.mark.parametrize("name", ["clean.jsonl", "array.jsonl", "comma.csv", "utf16.jsonl"])
@@ -228,13 +233,15 @@ def test_a_lost_quote_that_hides_the_rest_is_an_error(tmp_path):
 def test_tab_separated_text_may_have_stray_quotes(tmp_path, later):
     texts = ["one", '"Well, he said', "three", later, "five"]
     content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
-    assert list(Corpus(write(tmp_path, "a.tsv", content), strict=True).texts()) == texts
+    assert (
+        list(Corpus(write(tmp_path, "a.tsv", content), CorpusOptions(strict=True)).texts()) == texts
+    )
 
 
 def test_encoding_leaves_the_utf8_files_of_a_folder_alone(tmp_path):
     for codec in ("utf-8", "latin-1"):
         write(tmp_path, f"{codec}.txt", "café déjà vu".encode(codec))
-    assert list(Corpus(tmp_path, encoding="latin-1").texts()) == ["café déjà vu"] * 2
+    assert list(Corpus(tmp_path, CorpusOptions(encoding="latin-1")).texts()) == ["café déjà vu"] * 2
 
 
 @pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])

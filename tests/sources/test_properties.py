@@ -15,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenmill import TokenmillError
-from tokenmill.sources import Corpus, text_records
-from tokenmill.sources.files import find_files
+from tokenmill.sources.corpus import Corpus
+from tokenmill.sources.find import find_files
+from tokenmill.sources.formats import text as text_records
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.plan import plan_shards
 from tokenmill.sources.reader import ShardReader

@@ -8,8 +8,8 @@ import regex
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from tokenmill.errors import TokenmillError
-from tokenmill.prepare.chunk import Chunker, LimitTooSmallError
+from tokenmill.core.errors import TokenmillError
+from tokenmill.text.chunk import Chunker, LimitTooSmallError
 
 TINY = ["byte-level", "sentencepiece-bytes", "sentencepiece-lossy", "word-piece", "tiny-nano"]
 REAL = ["qwen3", "llama", "asm4000", "nano"]

@@ -17,7 +17,7 @@ from helpers import COMMAND, read_jsonl, run_cli, write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.records import content_hash
+from tokenmill.sources.records import content_hash
 
 LONG = "the red fox 中文 été. " * 20
 ORIGIN = ("split_document", "split_piece", "split_start")
@@ -131,7 +131,7 @@ def test_pretrain_keeps_pieces_and_their_pieces_in_one_split(split, corpus, tiny
 
 @pytest.mark.parametrize("whole_up_to", [2**27, 2**16])
 def test_a_large_text_file_rejoins_in_full_pieces(split, monkeypatch, whole_up_to, tmp_path):
-    monkeypatch.setattr("tokenmill.jobs.split._LARGEST_WHOLE_TEXT", whole_up_to)
+    monkeypatch.setattr("tokenmill.text.split._LARGEST_WHOLE_TEXT", whole_up_to)
     monkeypatch.setattr("tokenmill.sources.reader._BATCH_BYTES", 2**17)
     text = "\r\n".join(sentences(4000))
     (tmp_path / "book.txt").write_bytes(text.encode())
@@ -244,7 +244,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tiny, tmp_path):
     arguments = ["split", tmp_path / "in", "-t", tiny, "--max-tokens", 16, "--workers", 1, "--json"]
     output = tmp_path / "out.jsonl"
     with subprocess.Popen([*COMMAND, *map(str, arguments), "-o", output]) as run:
-        while run.poll() is None and not list(tmp_path.glob(".*/*.receipt")):
+        while run.poll() is None and not list(tmp_path.glob(".*/*/*.receipt")):
             time.sleep(0.002)
         run.kill()
     assert run.returncode == -signal.SIGKILL

@@ -19,8 +19,8 @@ from tokenizers import pre_tokenizers as pre
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.tokenizer.engines import FastEngine
-from tokenmill.tokenizer.splits import as_one_regex
+from tokenmill.tokenizer.fast_engine import FastEngine
+from tokenmill.tokenizer.pretokenizers import as_one_regex
 
 REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
 

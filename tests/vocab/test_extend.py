@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill import vocab
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.specs import load_spec
 from tokenmill.vocab import gate, x86
 from tokenmill.vocab.base import Base
 from tokenmill.vocab.checks import check_extension
-from tokenmill.vocab.specs import load_spec
 
 BOTH = pytest.mark.parametrize("kind", ["bpe", "spm"])
 

@@ -7,7 +7,7 @@ import tokenizers
 from helpers import run_cli
 
 from tokenmill import vocab
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 
 
 def both_files(folder):

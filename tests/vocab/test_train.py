@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tokenmill import vocab
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.vocab.passages import cut_passages, sample_passages
 
@@ -105,7 +105,7 @@ def test_overwriting_leaves_no_file_of_the_old_tokenizer(files, tmp_path):
         vocab.train(files / "prose.jsonl", tmp_path, kind="bpe")
     vocab.train(files / "prose.jsonl", tmp_path, kind="bpe", overwrite=True)
     names = {path.name for path in tmp_path.iterdir()}
-    assert names == {"notes.txt", "tokenizer.json", "tokenizer_config.json"}
+    assert names == {".tokenmill.json", "notes.txt", "tokenizer.json", "tokenizer_config.json"}
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,17 @@
-"""The command line: parsing and printing only."""
+"""The command line: a table of functions, and no logic of its own."""
 
 import gc
 import io
 import logging
 import os
 import sys
-from typing import Annotated
 
-import typer
+import click
 
-from tokenmill.cli import (
-    asm,
-    datasets,
-    decompile,
-    export,
-    inspect,
-    model,
-    pretrain,
-    sft,
-    split,
-    tokenizer,
-)
-from tokenmill.errors import TokenmillError
-from tokenmill.progress import log, printable
+from tokenmill.cli.commands import COMMANDS, GROUPS
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.lazy import resolve
+from tokenmill.core.progress import log, printable
 
 
 class _StandardError(logging.Handler):
@@ -31,49 +20,36 @@ class _StandardError(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+class CommandGroup(click.Group):
+    """The commands that begin with `words`, each built when it is wanted."""
 
-        print(f"tokenmill {version('tokenmill')}")
-        raise typer.Exit
+    def __init__(self, words: str) -> None:
+        super().__init__(words, help=GROUPS[words], no_args_is_help=True)
+        lines = {typed: line for typed, (_, line) in COMMANDS.items()} | GROUPS
+        within = (typed for typed in lines if typed and typed.rpartition(" ")[0] == words)
+        self._entries = {typed.rpartition(" ")[2]: (typed, lines[typed]) for typed in within}
 
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self._entries)
 
-def _common_options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
-    ] = False,
-) -> None:
-    pass
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in self._entries.items()])
 
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self._entries:
+            return None
+        if (typed := self._entries[cmd_name][0]) in GROUPS:
+            return CommandGroup(typed)
+        from tokenmill.cli.signatures import command_for
 
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        help="Turn raw text into training-ready tokens, and fit tokenizers and models to a domain.",
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        # Plain help starts three times as fast as rich's.
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    app.callback()(_common_options)
-    for command in (
-        pretrain.pretrain,
-        sft.sft,
-        split.split,
-        inspect.inspect,
-        datasets.verify,
-        datasets.repack,
-        datasets.mix,
-        export.export,
-    ):
-        app.command()(command)
-    app.add_typer(tokenizer.app, name="tokenizer")
-    app.add_typer(asm.app, name="asm")
-    app.add_typer(model.app, name="model")
-    app.add_typer(decompile.app, name="decompile")
-    return app
+        return command_for(cmd_name, resolve(COMMANDS[typed][0]))
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)
 
 
 def main() -> None:
@@ -87,7 +63,10 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        build_app()(prog_name="tokenmill")
+        top = click.version_option(package_name="tokenmill", message="tokenmill %(version)s")(
+            CommandGroup("")
+        )
+        top(prog_name="tokenmill", help_option_names=["-h", "--help"], max_content_width=100)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -2,14 +2,14 @@
 
 import json
 
-from tokenmill.errors import TokenmillError
-from tokenmill.exporters.plan import Advice, Export, document_ends
+from tokenmill.core.errors import TokenmillError
+from tokenmill.exporters.writer import Advice, Export, document_ends
 
 
-def write_datatrove(export: Export, tokenizer_name: str | None) -> Advice:
+def write_datatrove(export: Export) -> Advice:
     export.refuse_masks("datatrove's dataset classes never read a mask")
     manifest, width = export.manifest, 2 if export.fits_16_bits else 4
-    tokenizer_name = tokenizer_name or manifest.tokenizer_name
+    tokenizer_name = export.options.tokenizer_name or manifest.tokenizer_name
     if "|" in tokenizer_name or not tokenizer_name.isprintable():
         raise TokenmillError(
             f"datatrove's metadata cannot hold the tokenizer's name, {tokenizer_name!r}. "

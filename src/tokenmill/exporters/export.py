@@ -1,35 +1,44 @@
 """`tokenmill export`: check the dataset, run one format's writer, and put its files in place."""
 
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
 import msgspec
 
-from tokenmill.atomic import atomic_folder
-from tokenmill.checksums import FileInfo
-from tokenmill.errors import TokenmillError, require_choice, require_range
+from tokenmill.core.errors import TokenmillError, require_choice, require_range
+from tokenmill.core.options import DatasetFolder, Flag, OutputFolder, flag_of, select
+from tokenmill.core.progress import progress, warn
+from tokenmill.core.table import reuse_note, table
+from tokenmill.dataset.manifest import SPLITS, TOKENIZER_FOLDER, SplitInfo
+from tokenmill.dataset.reader import open_dataset
 from tokenmill.exporters.datatrove import write_datatrove
 from tokenmill.exporters.llmc import write_llmc
 from tokenmill.exporters.megatron import write_megatron
 from tokenmill.exporters.nano import write_nano
 from tokenmill.exporters.nanogpt import write_nanogpt
 from tokenmill.exporters.parquet import write_parquet
-from tokenmill.exporters.plan import Advice, Export
-from tokenmill.progress import progress, warn
-from tokenmill.run.workspace import Workspace
-from tokenmill.store.dataset import open_dataset
-from tokenmill.store.manifest import SPLITS, TOKENIZER_FOLDER, SplitInfo
-from tokenmill.tokenizer import Tokenizer
+from tokenmill.exporters.writer import Advice, Export, ExportOptions
+from tokenmill.runner.job import Job
+from tokenmill.runner.ledger import Ledger, load
+from tokenmill.runner.output import Output
 
-Format = Literal["nano", "megatron", "nanogpt", "llmc", "datatrove", "parquet"]
+# Each format's writer, and the parameters of `export` that only it takes.
+EXPORTERS: dict[str, tuple[Callable[[Export], Advice], tuple[str, ...]]] = {
+    "nano": (write_nano, ("number",)),
+    "megatron": (write_megatron, ()),
+    "nanogpt": (write_nanogpt, ()),
+    "llmc": (write_llmc, ()),
+    "datatrove": (write_datatrove, ("tokenizer_name",)),
+    "parquet": (write_parquet, ()),
+}
+_MOST_FILES_SHOWN = 12
 
 
 class ExportSummary(msgspec.Struct, kw_only=True):
-    """`settings` are lines for the trainer's command or configuration. `files` has sizes in bytes.
+    """What `export` wrote. `files` has sizes in bytes.
 
-    `reused` says that the export was already there, so nothing was written.
+    `settings` are lines for the trainer's command or configuration. `reused` says that the export
+    was already there, so nothing was written.
     """
 
     output: str
@@ -40,109 +49,103 @@ class ExportSummary(msgspec.Struct, kw_only=True):
     notes: list[str]
     reused: bool = False
 
+    def describe(self) -> str:
+        splits = [(name, split.documents, split.tokens) for name, split in self.splits.items()]
+        files = list(self.files.items())
+        if rest := files[_MOST_FILES_SHOWN:]:
+            files[_MOST_FILES_SHOWN:] = [(f"{len(rest):,} more", sum(size for _, size in rest))]
+        blocks = [
+            f"Export     {self.output}, for {self.format}{reuse_note(self.reused)}",
+            table([("split", "documents", "tokens"), *splits]),
+            table([("file", "bytes"), *files]),
+            "\n  ".join(["Trainer settings:", *self.settings]),
+            "\n".join(f"Note: {note}" for note in self.notes),
+        ]
+        return "\n\n".join(filter(None, blocks))
 
-class _Finished(msgspec.Struct):
-    """Kept in the folder: what this export was made from, and which files are its own."""
 
-    source: list[str | int | None]
-    files: dict[str, FileInfo]
-    advice: Advice
+class _Place(msgspec.Struct):
+    """The settings name the folder, so an export that has moved is another."""
+
+    output: str
+
+
+class _ExportOutput(Output):
+    """Exports may share a folder, as Nano's numbered sets do, so each has a ledger of its own."""
+
+    def _shared(self) -> set[str]:
+        others = (p for p in self.root.glob(".tokenmill-*.json") if p.name != self.ledger_name)
+        ledgers = filter(None, (load(path, Ledger) for path in others))
+        return {name for ledger in ledgers for name in ledger.files}
+
+    def _read_ledger(self) -> Ledger | None:
+        return load(self.root / self.ledger_name, Ledger)
 
 
 def export(
-    dataset: str | Path,
-    output: str | Path,
+    dataset: DatasetFolder,
+    output: OutputFolder,
     *,
-    format: Format,
+    format: Annotated[str, Flag(choices=tuple(EXPORTERS))],
     number: int | None = None,
     tokenizer_name: str | None = None,
     overwrite: bool = False,
 ) -> ExportSummary:
-    """Write a dataset's two splits and its tokenizer as another trainer reads them.
-
-    `number` goes in the file names of "nano", and `tokenizer_name` in the metadata of "datatrove".
+    """Write a dataset's two splits and its tokenizer in another trainer's format.
 
     >>> summary = export("out", "for-megatron", format="megatron")
     >>> print(*summary.settings)
+
+    Args:
+        dataset: A tokenmill dataset.
+        output: The folder to write.
+        format: `datatrove` is for nanotron too, and `parquet` for datasets and TRL.
+        number: For `nano`: the number in names like pt_train_0.base64.
+        tokenizer_name: For `datatrove`: what the training machine calls the tokenizer.
+        overwrite: Replace the output of a different run, once the new one is whole.
     """
-    write = _writer(format, number, tokenizer_name)
+    options = select(ExportOptions, locals())
+    _check(options)
+    out = _ExportOutput(output, overwrite=overwrite)
     splits = {name: open_dataset(dataset, name) for name in SPLITS}
-    manifest, folder = splits["train"].manifest, Path(output)
-    if folder.resolve().is_relative_to(Path(dataset).resolve()):
+    source, manifest = splits["train"], splits["train"].manifest
+    if out.root.resolve().is_relative_to(source.folder.resolve()):
         raise TokenmillError(f"{output} is in the dataset's own folder. Choose another output.")
-    # Numbered sets of Nano's files share a folder, so each has a record of its own.
     masked_nano = "-sft" if format == "nano" and manifest.masked else ""
-    record = f".tokenmill-{format}{masked_nano}-{number or 0}.json"
-    source: list[str | int | None] = [
-        manifest.checksum,
-        str(folder.absolute()),
-        number,
-        tokenizer_name,
-    ]
-    finished = earlier = Workspace(folder).load(record, _Finished) if folder.is_dir() else None
-    reused = bool(
-        earlier
-        and earlier.source == source
-        and not any(info.damage(folder / name) for name, info in earlier.files.items())
-    )
-    if finished is None or not reused:
-        total = sum(split.info.tokens for split in splits.values())
-        with (
-            atomic_folder(folder, overwrite=overwrite) as staging,
-            progress("Exporting", total, "tokens") as advance,
-        ):
-            for name, info in manifest.files.items():
-                if damage := info.damage(Path(dataset, name)):
-                    raise TokenmillError(f"The dataset is damaged: {damage}. Build it again.")
-            tokenizer = Tokenizer.load(Path(dataset, TOKENIZER_FOLDER))
-            advice = write(Export(splits, manifest, tokenizer, staging, folder.absolute(), advance))
-            tokenizer.save(staging / TOKENIZER_FOLDER)
-            finished = _Finished(source, _files_in(staging), advice)
-            Workspace(staging).save(record, finished)
-            if earlier:
-                _remove_stale(folder, earlier.files.keys() - finished.files.keys())
+    out.ledger_name = f".tokenmill-{format}{masked_nano}-{number or 0}.json"
+    job = Job.of("export", options, _Place(str(out.root)), inputs=[source.as_input()])
+    with out.open(job, [dataset]):
+        if not (ledger := out.finished):
+            source.require_whole()
+            tokenizer, (write, _) = source.load_tokenizer(), EXPORTERS[format]
+            total = sum(split.info.tokens for split in splits.values())
+            with progress("Exporting", total, "tokens") as advance:
+                advice = write(
+                    Export(options, splits, manifest, tokenizer, out.staged, out.root, advance)
+                )
+            tokenizer.save(out.staged / TOKENIZER_FOLDER)
+            source.require_unchanged()
+            ledger = out.publish(msgspec.to_builtins(advice))
     for name, split in splits.items():
         if not split.info.tokens:
             warn(f"The {name} split is empty. If the trainer needs it, build with another --val.")
+    advice = msgspec.convert(ledger.result, Advice)
     return ExportSummary(
         output=str(output),
         format=format,
         splits=manifest.splits,
-        files={name: info.size for name, info in finished.files.items()},
-        settings=finished.advice.settings,
-        notes=finished.advice.notes,
-        reused=reused,
+        files={name: info.size for name, info in ledger.files.items()},
+        settings=advice.settings,
+        notes=advice.notes,
+        reused=bool(out.finished),
     )
 
 
-def _writer(
-    format: Format, number: int | None, tokenizer_name: str | None
-) -> Callable[[Export], Advice]:
-    writers: dict[str, Callable[[Export], Advice]] = {
-        "nano": partial(write_nano, number=number),
-        "megatron": write_megatron,
-        "nanogpt": write_nanogpt,
-        "llmc": write_llmc,
-        "datatrove": partial(write_datatrove, tokenizer_name=tokenizer_name),
-        "parquet": write_parquet,
-    }
-    require_choice("--format", format, writers)
-    if number is not None:
-        require_range("--number", number, 0)
-        if format != "nano":
-            raise TokenmillError("--number is for --format nano. Leave it out.")
-    if tokenizer_name is not None and format != "datatrove":
-        raise TokenmillError("--tokenizer-name is for --format datatrove. Leave it out.")
-    return writers[format]
-
-
-def _files_in(folder: Path) -> dict[str, FileInfo]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): FileInfo.of(path) for path in files}
-
-
-def _remove_stale(folder: Path, names: set[str]) -> None:
-    """Trainers find shards by a glob, and would read on into those of the earlier export."""
-    for name in names:
-        if (folder / name).resolve().is_relative_to(folder.resolve()):
-            (folder / name).unlink(missing_ok=True)
+def _check(options: ExportOptions) -> None:
+    require_choice("--format", options.format, EXPORTERS)
+    if options.number is not None:
+        require_range("--number", options.number, 0)
+    for format, (_, own) in EXPORTERS.items():
+        for name in own:
+            if getattr(options, name) is not None and name not in EXPORTERS[options.format][1]:
+                raise TokenmillError(f"{flag_of(name)} is for --format {format}. Leave it out.")

@@ -1,4 +1,4 @@
-"""llm.c and modded-nanogpt: shards with a 1,024-byte header."""
+"""llm.c and modded-nanogpt: files of ids with a 1,024-byte header."""
 
 import glob
 import shlex
@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
-from tokenmill.exporters.plan import Advice, Export
-from tokenmill.store.tables import Table
+from tokenmill.dataset.tables import Table
+from tokenmill.exporters.writer import Advice, Export
 
-SHARD_TOKENS = 100_000_000
+FILE_TOKENS = 100_000_000
 _MAGIC_AND_VERSION = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
 _FLAGS = {"train": "--input_bin", "val": "--input_val_bin"}
 _GPT2_EOS = 50256
@@ -24,12 +24,12 @@ def write_llmc(export: Export) -> Advice:
     settings, sizes = [], []
     for name, split in export.filled_splits().items():
         blocks = chain([np.array(lead, dtype)], export.tokens(split, dtype))
-        sizes += _write_shards(export, name, blocks, len(lead) + split.info.tokens, dtype)
+        sizes += _write_files(export, name, blocks, len(lead) + split.info.tokens, dtype)
         pattern = f"{glob.escape(str(export.output / name))}_*.bin"
         settings.append(f"{_FLAGS[name]} {shlex.quote(pattern)}")
     notes = [
         *export.notes_on_packing(),
-        f"Keep processes x batch size x sequence length below {min(sizes):,}, the smallest shard.",
+        f"Keep processes x batch size x sequence length below {min(sizes):,}, the smallest file.",
     ]
     if not export.fits_16_bits:
         notes.append("These ids need 32 bits, which only train_llama3.py reads.")
@@ -40,11 +40,11 @@ def write_llmc(export: Export) -> Advice:
     return Advice([*settings, f"--sequence_length {manifest.seq_len}"], notes)
 
 
-def _write_shards(
+def _write_files(
     export: Export, split: str, blocks: Iterator[Table], total: int, dtype: str
 ) -> list[int]:
-    """Shards are of even size, because a short last one would stop the loader."""
-    count = -(-total // SHARD_TOKENS)
+    """Files are of even size, because a short last one would stop the loader."""
+    count = -(-total // FILE_TOKENS)
     sizes = [total * (n + 1) // count - total * n // count for n in range(count)]
     block: Table = np.empty(0, dtype)
     for number, size in enumerate(sizes):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenmill.exporters.plan import Advice, Export, document_ends
-from tokenmill.store.dataset import Dataset
-from tokenmill.store.tables import CHUNK
+from tokenmill.dataset.reader import Dataset
+from tokenmill.dataset.tables import CHUNK
+from tokenmill.exporters.writer import Advice, Export, document_ends
 
 _TYPE_CODES = {"<u2": 8, "<i4": 4}  # it has no uint32
 _FLAGS = {"train": "--train-data-path", "val": "--valid-data-path"}

@@ -4,13 +4,13 @@ import base64
 import json
 import pickle
 
-from tokenmill.exporters.plan import Advice, Export
-from tokenmill.store.manifest import TOKENIZER_FOLDER
+from tokenmill.dataset.manifest import TOKENIZER_FOLDER
+from tokenmill.exporters.writer import Advice, Export
 from tokenmill.tokenizer.files import JSON_FILE
 
 
-def write_nano(export: Export, number: int | None) -> Advice:
-    manifest = export.manifest
+def write_nano(export: Export) -> Advice:
+    manifest, number = export.manifest, export.options.number
     stage, suffix = "sft" if manifest.masked else "pt", f"_{number or 0}"
     if manifest.masked and number is None:
         suffix = ""
@@ -28,7 +28,7 @@ def write_nano(export: Export, number: int | None) -> Advice:
         "dataset_path": [paths],
     }
     notes = []
-    if export.tokenizer.kind == "nano":
+    if export.tokenizer.file_kind.loads_in_nano:
         settings["tokenizer_path"] = export.output / TOKENIZER_FOLDER / JSON_FILE
     else:
         notes.append("Nano loads only its own kind of tokenizer, and this dataset's is another.")

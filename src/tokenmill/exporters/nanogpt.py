@@ -3,8 +3,8 @@
 import pickle
 import shlex
 
-from tokenmill.errors import TokenmillError
-from tokenmill.exporters.plan import Advice, Export
+from tokenmill.core.errors import TokenmillError
+from tokenmill.exporters.writer import Advice, Export
 
 _GPT2_VOCAB_SIZE = 50257
 

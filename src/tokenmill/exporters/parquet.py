@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.exporters.plan import Advice, Export
-from tokenmill.store.dataset import Dataset, Row
-from tokenmill.store.tables import Table
+from tokenmill.dataset.reader import Dataset, Row
+from tokenmill.dataset.tables import Table
+from tokenmill.exporters.writer import Advice, Export
 
 FILE_TOKENS = 2**27
 _GROUP_TOKENS = 2**20

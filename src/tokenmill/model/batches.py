@@ -6,16 +6,21 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import TokenmillError, require_extra, require_range
-from tokenmill.loader import Loader, collate
-from tokenmill.store.dataset import Row, open_dataset
+from tokenmill.core.errors import TokenmillError, require_extra, require_range
+from tokenmill.dataset.loader import Loader, collate
+from tokenmill.dataset.reader import Row, open_dataset
 
 
 class TorchDataset:
-    """A split as a map-style PyTorch dataset of rows, or of its first `limit` rows.
+    """A split as a map-style PyTorch dataset of rows, for a `DataLoader`.
 
     >>> loader = DataLoader(TorchDataset("out"), batch_size=8, collate_fn=Collator())
     >>> loss = model(**next(iter(loader))).loss
+
+    Args:
+        path: The dataset's folder.
+        split: `train` or `val`.
+        limit: Take only the first so many rows.
     """
 
     def __init__(self, path: str | Path, split: str = "train", limit: int | None = None) -> None:
@@ -33,7 +38,14 @@ class TorchDataset:
     ) -> Iterator[list[int]]:
         """`Loader`'s endless order from `step` on, as a `DataLoader`'s `batch_sampler`.
 
-        `batch_size` is the global one. The batches are the same with any number of workers.
+        The batches are the same with any number of workers.
+
+        Args:
+            batch_size: Rows in a batch, over all ranks together.
+            seed: The seed of every epoch's order. Give all ranks the same.
+            step: How many batches to pass over, to resume.
+            rank: Which share of each batch this process takes, from 0.
+            world_size: How many processes share a batch.
         """
         require_range("step", step, 0)
         if len(self) < len(self.rows):
@@ -50,8 +62,11 @@ class TorchDataset:
 class Collator:
     """Turns rows into a transformers model's arguments, with each document kept to itself.
 
-    That takes positions that restart, no `attention_mask`, and no cache. Flash attention also
-    needs the documents' bounds: ask for them with `flash_attention=True`.
+    That takes positions that restart, no `attention_mask`, and no cache.
+
+    Args:
+        flash_attention: Flatten the batch, and give the documents' bounds, as flash attention
+            needs.
     """
 
     flash_attention: bool = False

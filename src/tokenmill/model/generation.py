@@ -26,25 +26,32 @@ class Generator:
         ]
         self._stops = [token for token in stops if token is not None]
 
-    def complete(
-        self, prompts: Sequence[str], *, max_new_tokens: int, batch_size: int
-    ) -> Iterator[tuple[int, Completion]]:
-        """Yield each prompt's index and completion, longest prompt first."""
-        encoded = [[*self._tokenizer.prefix_ids, *self._tokenizer.encode(text)] for text in prompts]
-        context = loading.context_length(self._network)
-        order = sorted(range(len(encoded)), key=lambda index: -len(encoded[index]))
+    def batches(
+        self, prompts: Sequence[str], *, max_new_tokens: int, size: int
+    ) -> Iterator[list[int]]:
+        """The prompts' indices, in batches of at most `size`, longest prompt first."""
+        lengths = [len(self._encode(text)) for text in prompts]
+        order = sorted(range(len(prompts)), key=lambda index: -lengths[index])
         done = 0
         while done < len(order):
-            longest = len(encoded[order[done]])
-            room = min(max_new_tokens, context - longest) if context else max_new_tokens
-            if room < 1:
-                yield order[done], Completion("", 0, "prompt too long")
-                done += 1
-                continue
             # A prompt short of room goes alone, lest it cut its neighbours' answers short.
-            batch = order[done : done + (batch_size if room == max_new_tokens else 1)]
-            yield from zip(batch, self._generate([encoded[i] for i in batch], room), strict=True)
+            has_room = self._room(lengths[order[done]], max_new_tokens) == max_new_tokens
+            yield (batch := order[done : done + (size if has_room else 1)])
             done += len(batch)
+
+    def complete(self, prompts: Sequence[str], *, max_new_tokens: int) -> list[Completion]:
+        """Continue the prompts of one batch."""
+        encoded = list(map(self._encode, prompts))
+        if (room := self._room(max(map(len, encoded)), max_new_tokens)) < 1:
+            return [Completion("", 0, "prompt too long")] * len(prompts)
+        return list(self._generate(encoded, room))
+
+    def _encode(self, text: str) -> list[int]:
+        return [*self._tokenizer.prefix_ids, *self._tokenizer.encode(text)]
+
+    def _room(self, length: int, max_new_tokens: int) -> int:
+        context = loading.context_length(self._network)
+        return min(max_new_tokens, context - length) if context else max_new_tokens
 
     def _generate(self, prompts: list[list[int]], room: int) -> Iterator[Completion]:
         import torch

@@ -2,31 +2,27 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tokenmill.atomic import atomic_folder
-from tokenmill.errors import TokenmillError, require_choice, require_extra
-from tokenmill.progress import warn
+from tokenmill.core.errors import TokenmillError, require_choice, require_extra
+from tokenmill.core.hashing import checksum, read_blocks
+from tokenmill.core.progress import warn
+from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.files import DEFINING_FILES, EXTENSION_FILE
 
 Precision = Literal["auto", "bf16", "fp32"]
 
 ADAPTER_CONFIG = "adapter_config.json"
-_MODEL_FILES = (
-    ADAPTER_CONFIG,
-    "adapter_model.safetensors",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model-*-of-*.safetensors",
-    "model.safetensors.index.json",
-    "chat_template.jinja",
-    "extension.json",
-    "tokenizer.json",
-    "tokenizer.model",
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+# What a loader would read as part of any model in the same folder.
+_DEFINING_FILES = (
+    *(ADAPTER_CONFIG, "adapter_model.safetensors", "config.json", "generation_config.json"),
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *DEFINING_FILES,
 )
 
 
@@ -153,7 +149,7 @@ def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
     with no_progress_bars():
         network.save_pretrained(folder)
     tokenizer.save(folder)
-    if "extension.json" in tokenizer.files and not is_adapter(folder):
+    if EXTENSION_FILE in tokenizer.files and not is_adapter(folder):
         _warn_if_rebuilt(folder, network.config.model_type)
 
 
@@ -169,23 +165,15 @@ def _warn_if_rebuilt(folder: Path, model_type: str) -> None:
         )
 
 
-@contextmanager
-def model_folder(output: str | Path, *, overwrite: bool, source: str | Path) -> Iterator[Path]:
-    """A folder that receives a model whole or not at all, and never replaces its `source`."""
-    output = Path(output)
-    require_apart(output, source)
-    with atomic_folder(output, overwrite=overwrite) as folder:
-        yield folder
-        remove_model_files(output)
+def model_output(path: str | Path, *, overwrite: bool, also: Sequence[str] = ()) -> Output:
+    """The folder for a model or an adapter. `also` names more files that the command writes."""
+    return Output(path, overwrite=overwrite, reserved=[*_DEFINING_FILES, *also])
 
 
-def require_apart(output: Path, *sources: str | Path) -> None:
-    if any(output.resolve() == Path(source).resolve() for source in sources):
-        raise TokenmillError(f"{output} is an input of this command. Give -o another folder.")
-
-
-def remove_model_files(folder: Path) -> None:
-    """Loaders would take an earlier model's leftover files for part of the new one."""
-    for pattern in _MODEL_FILES:
-        for file in folder.glob(pattern):
-            file.unlink()
+def weights_version(model: str | Path) -> str:
+    """A hash of a local model's configuration and weights; for one on the hub, its name."""
+    if not Path(model).is_dir():
+        return str(model)
+    patterns = ("config.json", *_WEIGHTS)
+    paths = (path for pattern in patterns for path in sorted(Path(model).glob(pattern)))
+    return checksum(block for path in paths for block in read_blocks(path))

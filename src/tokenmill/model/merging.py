@@ -1,37 +1,53 @@
 """`model merge`: fold an adapter into its base."""
 
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, require_choice
-from tokenmill.model import loading, rows
+from tokenmill.core.errors import TokenmillError, require_choice
+from tokenmill.core.options import Flag, OutputFolder
+from tokenmill.model import embeddings, loading
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.core import local_paths
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 class Merged(msgspec.Struct):
+    """What `merge` wrote. `rows` are those of the embedding matrix."""
+
     output: str
     base: str
     parameters: int
     rows: int
     dtype: str
 
+    def describe(self) -> str:
+        return (
+            f"Wrote {self.output}: {self.parameters:,} parameters in {self.dtype}, "
+            f"{self.rows:,} embedding rows, from the base {self.base}."
+        )
+
 
 def merge(
     adapter: str | Path,
-    output: str | Path,
+    output: OutputFolder,
     *,
-    base: str | Path | None = None,
+    base: Annotated[str | Path | None, Flag("MODEL")] = None,
     dtype: Dtype = "float32",
     overwrite: bool = False,
 ) -> Merged:
-    """Write `adapter` and its base as one plain safetensors model, with the adapter's tokenizer.
+    """Fold an adapter into its base: a plain safetensors model, with the adapter's tokenizer.
 
-    `base` replaces the base that the adapter names. One with too few rows is resized first.
-    The default `dtype` is exact; 16 bits halve the size and round small updates away.
+    >>> merge("out/adapter", "out/merged", dtype="bfloat16").parameters
+
+    Args:
+        adapter: The output of `model train`.
+        output: The folder to write.
+        base: Default: the model that the adapter names. One with too few rows is resized first.
+        dtype: The default is exact; 16 bits halve the size, and round small updates away.
+        overwrite: Replace the output of a different run, once the new one is whole.
     """
     loading.require_training_libraries()
     require_choice("--dtype", dtype, get_args(Dtype))
@@ -43,10 +59,12 @@ def merge(
     import torch
 
     base = base or loading.base_of(adapter)
-    loading.require_apart(Path(output), base)
-    with loading.model_folder(output, overwrite=overwrite, source=adapter) as folder:
+    with loading.model_output(output, overwrite=overwrite).open(
+        inputs=local_paths(adapter, base)
+    ) as out:
         network, tokenizer = _load_merged(adapter, base)
-        loading.save_model(network.to(getattr(torch, dtype)), tokenizer, folder)
+        loading.save_model(network.to(getattr(torch, dtype)), tokenizer, out.staged)
+        out.publish()
     row_count = network.get_input_embeddings().weight.shape[0]
     return Merged(str(output), str(base), network.num_parameters(), row_count, dtype)
 
@@ -73,11 +91,11 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
     tokenizer = original = loading.load_tokenizer(base)
     if any(Path(adapter).glob("tokenizer*")):
         tokenizer = Tokenizer.load(adapter)
-        rows.require_extends(original, tokenizer)
+        embeddings.require_extends(original, tokenizer)
     network = loading.load_network(base, "float32")
-    rows.add_rows(network, original, tokenizer)
+    embeddings.add_rows(network, original, tokenizer)
     with loading.explained(adapter):
-        rows.grow(network, _stored_rows(adapter, network))
+        embeddings.grow(network, _stored_rows(adapter, network))
         merged = PeftModel.from_pretrained(network, str(adapter)).merge_and_unload(safe_merge=True)
     # Saving keeps only one of two matrices that the configuration calls tied.
     inputs, head = merged.get_input_embeddings(), merged.get_output_embeddings()
@@ -85,7 +103,7 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
         if inputs.weight.equal(head.weight):
             head.weight = inputs.weight
         else:
-            rows.untie(merged)
+            embeddings.untie(merged)
     return merged, tokenizer
 
 
@@ -93,7 +111,7 @@ def _stored_rows(adapter: str | Path, network: Any) -> int:
     """The height of the embedding matrix in the adapter, which may be padded; 0 if it has none."""
     from safetensors import safe_open
 
-    suffix = rows.name_of(network, network.get_input_embeddings()) + ".weight"
+    suffix = embeddings.name_of(network, network.get_input_embeddings()) + ".weight"
     with safe_open(Path(adapter, "adapter_model.safetensors"), "pt") as weights:
         names = weights.keys()
         stored = (name for name in names if name.replace(".base_layer", "").endswith(suffix))

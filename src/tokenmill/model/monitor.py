@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.progress import log
 from tokenmill.model.loss_plot import plot_losses
-from tokenmill.progress import log
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -1,28 +1,48 @@
 """`model train`: train a causal model on a tokenmill dataset, through transformers' `Trainer`."""
 
+import json
 import math
-import os
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any
 
 import msgspec
-import xxhash
 
-from tokenmill.errors import TokenmillError, require_choice, require_extra, require_range
-from tokenmill.model import loading, rows
+from tokenmill.core.errors import TokenmillError, require_extra, require_range
+from tokenmill.core.hashing import checksum
+from tokenmill.core.options import Flag, OutputFolder, select
+from tokenmill.core.progress import log, warn
+from tokenmill.dataset.reader import Dataset
+from tokenmill.model import embeddings, loading
 from tokenmill.model.batches import Collator, TorchDataset
 from tokenmill.model.loss_plot import plot_losses
-from tokenmill.model.run_folder import RunFolder
+from tokenmill.model.recipe import Recipe, process_count, trainer_arguments
 from tokenmill.model.tuning import Tune, make_trainable
-from tokenmill.progress import log, warn
+from tokenmill.runner.job import Job, is_first_process
+from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.core import local_paths
 
-_POINTS_IN_PLOT = 200
-_MAY_CHANGE = {"output", "overwrite", "callbacks", "save_every", "gradient_checkpointing"}
+_HISTORY_FILE, _PLOT_FILE = "training.json", "loss.svg"
+
+
+class _Sources(msgspec.Struct):
+    """What a run starts from: local inputs by their content, so that they may move."""
+
+    model: str
+    dataset: str
+    processes: int
+
+    @classmethod
+    def of(cls, model: str | Path, rows: Dataset) -> "_Sources":
+        content = msgspec.json.encode([rows.seq_len, rows.manifest.files], order="sorted")
+        return cls(loading.weights_version(model), checksum([content]), process_count())
 
 
 class Trained(msgspec.Struct):
+    """How a training run ended. `train_loss` is the mean of its last tenth."""
+
     output: str
     tune: str
     trained_parameters: int
@@ -35,11 +55,29 @@ class Trained(msgspec.Struct):
     val_loss: float | None
     seconds: float
 
+    def describe(self) -> str:
+        lines = [
+            f"Wrote {self.output}: {'a whole model' if self.tune == 'full' else 'an adapter'}, "
+            f"with its loss in loss.svg.",
+            f"Trained {self.trained_parameters:,} parameters ({self.new_rows:,} new rows) "
+            f"to step {self.steps:,} in {self.seconds:,.0f} s"
+            + (f", on {self.processes} processes" if self.processes > 1 else "")
+            + (
+                f", resuming from step {self.resumed_from_step:,}."
+                if self.resumed_from_step
+                else "."
+            ),
+            f"Training loss at the end: {self.train_loss:.4f}",
+        ]
+        if self.val_loss is not None:
+            lines.append(f"Validation loss: {self.val_loss_before:.4f} -> {self.val_loss:.4f}")
+        return "\n".join(lines)
+
 
 def train(
     model: str | Path,
-    dataset: str | Path,
-    output: str | Path,
+    dataset: Annotated[str | Path, Flag("DATASET")],
+    output: OutputFolder,
     *,
     tune: Tune = "lora",
     epochs: float = 1.0,
@@ -58,159 +96,193 @@ def train(
     val_rows: int = 256,
     seed: int = 0,
     overwrite: bool = False,
-    callbacks: Sequence[Any] = (),
+    callbacks: Annotated[Sequence[Any], Flag(python_only=True)] = (),
 ) -> Trained:
-    """Train `model` on `dataset`, with its loss masks and with packed documents kept apart.
+    """Train a model on a dataset, with its loss masks and with packed documents kept apart.
 
-    `tune` is `lora` (LoRA and the rows of new tokens), `rows` (those rows alone), `embeddings`
-    (LoRA and all rows) or `full`. The output is an adapter, or with `full` a whole model.
-    Every `save_every` steps come a checkpoint and the loss on `val_rows` validation rows.
-    The same call again resumes, or does nothing if finished. `callbacks` go to `Trainer`.
+    The same call again resumes, or does nothing if it finished. For several processes, run
+    `torchrun --nproc-per-node N -m tokenmill model train`.
+
+    >>> train("out/resized", "out/pairs", "out/adapter", epochs=2).val_loss
+
+    Args:
+        model: A causal model's hub name or folder.
+        dataset: A tokenmill dataset.
+        output: The folder to write: an adapter, or with `full` a whole model.
+        tune: `lora` is LoRA and the new tokens' rows; `rows` is those alone; `embeddings` is LoRA
+            and all rows; `full` is every weight.
+        epochs: Passes over the training rows.
+        steps: Steps, in place of `epochs`.
+        batch_size: Rows at once, in each process.
+        accumulate: Batches that make one step.
+        learning_rate: The peak of a cosine schedule.
+        warmup: The share of steps before the peak.
+        weight_decay: AdamW's weight decay.
+        lora_rank: The rank of each update.
+        lora_alpha: Updates are scaled by alpha / rank.
+        lora_dropout: Dropout on the input of each update.
+        precision: `auto` is bf16 on a GPU that has it, else fp32.
+        gradient_checkpointing: Spend time to save memory.
+        save_every: Steps between checkpoints, and between validations.
+        val_rows: Validate on at most so many rows.
+        seed: The seed of every random choice.
+        overwrite: Replace the output of a different run, once the new one is whole.
+        callbacks: More callbacks for transformers' `Trainer`.
     """
-    settings = dict(locals())
+    recipe = select(Recipe, locals())
     loading.require_training_libraries()
     require_extra("train", "matplotlib")
-    _check_options(settings)
-    loading.require_apart(Path(output), model, dataset)
+    require_range("--save-every", save_every, 1)
+    out = loading.model_output(output, overwrite=overwrite, also=[_HISTORY_FILE, _PLOT_FILE])
     training, validation = TorchDataset(dataset), TorchDataset(dataset, "val", val_rows)
     if not len(training):
         raise TokenmillError(f"{dataset} has no training rows. Rebuild it with a smaller --val.")
-    tokenizer = _shared_tokenizer(model, dataset)
-    folder = RunFolder(Path(output), _identity(settings, training))
-    if summary := folder.finished():
-        return msgspec.convert(summary | {"output": str(output)}, Trained)
+    tokenizer = _shared_tokenizer(model, training.rows)
+    job = Job.of("model train", recipe, _Sources.of(model, training.rows))
+    folder = out.kept / job.task_key(job.options)
+    # The first process takes charge of the output, and the others look at it once they have joined.
+    with out.open(job, local_paths(model, dataset)) if is_first_process() else nullcontext():
+        if process_count() > 1 or not out.finished:
+            arguments = trainer_arguments(
+                recipe,
+                folder / "checkpoints",
+                rows=len(training),
+                validates=len(validation) > 0,
+                save_every=save_every,
+                gradient_checkpointing=gradient_checkpointing,
+            )
+            with arguments.main_process_first(local=False):
+                if not is_first_process():
+                    out.look(job)
+                elif not out.finished:
+                    _prepare(out, job, folder)
+        if out.finished:
+            return msgspec.convert(out.finished.result | {"output": str(output)}, Trained)
+        if not len(validation):
+            warn(f"{dataset} has no validation rows, so there will be no validation loss.")
+        network, new_rows = _load_trainable(
+            model, tokenizer, recipe, arguments.bf16, training.rows.seq_len
+        )
+        trainer, first_step, seconds = _fit(
+            network, arguments, training, validation, callbacks, folder
+        )
+        trained = _summarise(trainer, str(output), tune, len(new_rows), first_step, seconds)
+        if is_first_process():
+            history = trainer.state.log_history
+            loading.save_model(network, tokenizer, out.staged)
+            if out.is_users("README.md"):  # PEFT's blank card gives way to the user's
+                (out.staged / "README.md").unlink(missing_ok=True)
+            plot_losses(history, out.staged / _PLOT_FILE)
+            record = {
+                "settings": job.options,
+                "summary": msgspec.to_builtins(trained),
+                "history": history,
+            }
+            (out.staged / _HISTORY_FILE).write_text(json.dumps(record, indent=1))
+            out.publish(trained)
+        trainer.accelerator.wait_for_everyone()
+    return trained
 
-    if not len(validation):
-        warn(f"{dataset} has no validation rows, so there will be no validation loss.")
+
+def _prepare(output: Output, job: Job, folder: Path) -> None:
+    """Make the run's own `folder`, and let its checkpoints and its plot be seen in the output."""
+    checkpoints, earlier = output.root / "checkpoints", output.earlier
+    folder.mkdir(parents=True, exist_ok=True)
+    # Release 7f576cd kept the checkpoints of an unfinished run in the output itself.
+    unfinished = earlier and earlier.job == job and earlier.result is None
+    if unfinished and checkpoints.is_dir() and not (folder / "checkpoints").exists():
+        checkpoints.rename(folder / "checkpoints")
+    for name in ("checkpoints", _PLOT_FILE):
+        output.show(name, folder / name)
+
+
+def _load_trainable(
+    model: str | Path, tokenizer: Tokenizer, recipe: Recipe, bf16: bool, seq_len: int
+) -> tuple[Any, range]:
+    """The model as it is to be trained, and the rows of its new tokens."""
+    from transformers import set_seed
+
     log.info("Loading %s", model)
+    set_seed(recipe.seed)
+    network = loading.load_network(
+        model, "bfloat16" if bf16 and recipe.tune != "full" else "float32"
+    )
+    _check_fit(network, tokenizer, model, seq_len)
+    new_rows = embeddings.new_rows(network, tokenizer)
+    lora = recipe.lora_rank, recipe.lora_alpha, recipe.lora_dropout
+    return make_trainable(network, recipe.tune, new_rows, *lora), new_rows
+
+
+def _fit(
+    network: Any,
+    arguments: Any,
+    training: TorchDataset,
+    validation: TorchDataset,
+    callbacks: Sequence[Any],
+    folder: Path,
+) -> tuple[Any, int, float]:
+    """Train to the end. Returns the `Trainer`, the step that it began at, and its seconds."""
     import torch
-    from transformers import Trainer, TrainingArguments, set_seed
+    from transformers import Trainer
     from transformers.trainer_callback import PrinterCallback
 
     from tokenmill.model.monitor import Monitor
 
-    # Joining the other processes comes after the check, and the first write after the joining.
-    folder.check(overwrite=overwrite)
-    rows_a_step = batch_size * accumulate * _process_count()
-    planned = steps or math.ceil(epochs * math.ceil(len(training) / rows_a_step))
-    bf16, on_cpu = loading.use_bf16(precision), loading.best_device() == "cpu"
-    # The option was renamed within transformers 5.
-    renamed = hasattr(TrainingArguments, "activation_checkpointing")
-    recompute = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    arguments = TrainingArguments(
-        output_dir=str(folder.checkpoints),
-        max_steps=planned,
-        per_device_train_batch_size=batch_size,
-        per_device_eval_batch_size=batch_size,
-        gradient_accumulation_steps=accumulate,
-        learning_rate=learning_rate,
-        lr_scheduler_type="cosine",
-        warmup_steps=int(warmup * planned),
-        weight_decay=weight_decay,
-        bf16=bf16,
-        use_cpu=on_cpu,
-        ddp_backend="gloo" if on_cpu and _process_count() > 1 else None,
-        ddp_find_unused_parameters=False,
-        dataloader_pin_memory=loading.best_device() == "cuda",
-        remove_unused_columns=False,
-        label_names=["labels"],
-        prediction_loss_only=True,
-        eval_strategy="steps" if len(validation) else "no",
-        eval_on_start=len(validation) > 0 and folder.last_checkpoint() is None,
-        eval_steps=save_every,
-        save_steps=save_every,
-        save_total_limit=2,
-        logging_steps=max(1, min(planned // _POINTS_IN_PLOT, 10)),
-        logging_nan_inf_filter=False,
-        disable_tqdm=True,
-        report_to="none",
-        seed=seed,
-        **{recompute: gradient_checkpointing, f"{recompute}_kwargs": {"use_reentrant": False}},
-    )
-    if arguments.n_gpu > 1:  # Trainer would copy the model to each, and the batch would grow.
-        warn("Using one GPU. For more, start it with torchrun or accelerate launch.")
-        arguments._n_gpu = 1
-    set_seed(seed)
-    network = loading.load_network(model, "bfloat16" if bf16 and tune != "full" else "float32")
-    _check_fit(network, tokenizer, model, training.rows.seq_len)
-    new_rows, caches = rows.new_rows(network, tokenizer), getattr(network.config, "use_cache", True)
-    network = make_trainable(
-        network, tune, new_rows, rank=lora_rank, alpha=lora_alpha, dropout=lora_dropout
-    )
-    with arguments.main_process_first(local=False):
-        if arguments.should_save:
-            folder.begin()
-    checkpoint = folder.last_checkpoint()
+    checkpoint, caches = _last_checkpoint(folder), getattr(network.config, "use_cache", True)
+    arguments.eval_on_start = len(validation) > 0 and checkpoint is None
     trainer = Trainer(
         model=network,
         args=arguments,
         data_collator=Collator(),
         train_dataset=training,
         eval_dataset=validation if len(validation) else None,
-        callbacks=[*callbacks, monitor := Monitor(folder.plot)],
+        callbacks=[*callbacks, monitor := Monitor(folder / _PLOT_FILE)],
     )
     trainer.remove_callback(PrinterCallback)
-    with torch.autocast(network.device.type, torch.bfloat16, enabled=bf16):
+    with torch.autocast(network.device.type, torch.bfloat16, enabled=arguments.bf16):
         _warn_if_documents_mix(network)
-    if checkpoint and arguments.should_save:
+    if checkpoint and is_first_process():
         log.info("Resuming from %s", checkpoint.name)
     advice = "Pass --gradient-checkpointing, or lower --batch-size and raise --accumulate."
     with loading.no_progress_bars(), loading.memory_advice(advice):
         result = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    network.config.use_cache = caches  # Trainer turned it off, which would slow generation.
+    return trainer, monitor.first_step, result.metrics["train_runtime"]
 
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    """The newest whole one: `Trainer` writes its state last."""
+    steps = {}
+    for state in folder.glob("checkpoints/checkpoint-*/trainer_state.json"):
+        with suppress(ValueError, KeyError):
+            steps[json.loads(state.read_bytes())["global_step"]] = state.parent
+    return steps[max(steps)] if steps else None
+
+
+def _summarise(
+    trainer: Any, output: str, tune: str, new_rows: int, first_step: int, seconds: float
+) -> Trained:
     history = trainer.state.log_history
     val_losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
     losses = [entry["loss"] for entry in history if "loss" in entry]
     last_tenth = losses[-math.ceil(len(losses) / 10) :]
-    trained = Trained(
-        output=str(output),
+    return Trained(
+        output=output,
         tune=tune,
         trained_parameters=trainer.get_num_trainable_parameters(),
-        new_rows=len(new_rows),
-        processes=arguments.world_size,
+        new_rows=new_rows,
+        processes=trainer.args.world_size,
         steps=trainer.state.global_step,
-        resumed_from_step=monitor.first_step,
+        resumed_from_step=first_step,
         train_loss=sum(last_tenth) / len(last_tenth),
         val_loss_before=val_losses[0] if val_losses else None,
         val_loss=val_losses[-1] if val_losses else None,
-        seconds=result.metrics["train_runtime"],
+        seconds=seconds,
     )
-    if arguments.should_save:
-        network.config.use_cache = caches  # Trainer turned it off, which would slow generation.
-        loading.save_model(network, tokenizer, folder.path)
-        plot_losses(history, folder.plot)
-        folder.finish(msgspec.to_builtins(trained), history)
-    trainer.accelerator.wait_for_everyone()
-    return trained
 
 
-def _process_count() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    require_choice("--tune", options["tune"], get_args(Tune))
-    for name, least, most in (
-        ("epochs", 1e-6, 1e6),
-        ("steps", 1, None),
-        ("batch_size", 1, None),
-        ("accumulate", 1, None),
-        ("learning_rate", 0, None),
-        ("warmup", 0, 1),
-        ("weight_decay", 0, None),
-        ("lora_rank", 1, None),
-        ("lora_alpha", 0, None),
-        ("lora_dropout", 0, 1),
-        ("save_every", 1, None),
-        ("val_rows", 0, None),
-        ("seed", 0, 2**32 - 1),
-    ):
-        if options[name] is not None:
-            require_range("--" + name.replace("_", "-"), options[name], least, most)
-
-
-def _shared_tokenizer(model: str | Path, dataset: str | Path) -> Tokenizer:
-    own, used = loading.load_tokenizer(model), Tokenizer.load(Path(dataset, "tokenizer"))
+def _shared_tokenizer(model: str | Path, rows: Dataset) -> Tokenizer:
+    own, used, dataset = loading.load_tokenizer(model), rows.load_tokenizer(), rows.folder
     if own.fingerprint != used.fingerprint:
         raise TokenmillError(
             f"{dataset} was made with another tokenizer ({used.vocab_size:,} tokens) than that of "
@@ -219,26 +291,6 @@ def _shared_tokenizer(model: str | Path, dataset: str | Path) -> Tokenizer:
             f"-t {Path(dataset, 'tokenizer')} -o DIR"
         )
     return own
-
-
-def _identity(options: dict[str, Any], training: TorchDataset) -> dict[str, Any]:
-    """What decides the trained weights, with local inputs by content."""
-    identity = {name: value for name, value in options.items() if name not in _MAY_CHANGE}
-    content = msgspec.json.encode(
-        [training.rows.seq_len, training.rows.manifest.files], order="sorted"
-    )
-    identity["dataset"] = xxhash.xxh3_128_hexdigest(content)
-    identity["processes"] = _process_count()
-    identity["model"] = str(options["model"])
-    if (model := Path(options["model"])).is_dir():
-        digest = xxhash.xxh3_128()
-        for pattern in ("config.json", "*.safetensors", "pytorch_model*.bin"):
-            for path in sorted(model.glob(pattern)):
-                with path.open("rb") as file:
-                    while block := file.read(1 << 20):
-                        digest.update(block)
-        identity["model"] = digest.hexdigest()
-    return identity
 
 
 def _check_fit(network: Any, tokenizer: Tokenizer, model: str | Path, seq_len: int) -> None:

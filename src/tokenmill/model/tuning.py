@@ -3,24 +3,24 @@
 import warnings
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError
-from tokenmill.model import rows
+from tokenmill.core.errors import TokenmillError
+from tokenmill.model import embeddings
 
 Tune = Literal["lora", "rows", "embeddings", "full"]
 
 
 def make_trainable(
-    network: Any, tune: Tune, new_rows: range, *, rank: int, alpha: float, dropout: float
+    network: Any, tune: Tune, new_rows: range, rank: int, alpha: float, dropout: float
 ) -> Any:
     if tune == "full":
         return network
     from peft import LoraConfig, TrainableTokensConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
-    tied = rows.is_tied(network)
-    matrices = [rows.name_of(network, network.get_input_embeddings())]
+    tied = embeddings.is_tied(network)
+    matrices = [embeddings.name_of(network, network.get_input_embeddings())]
     if not tied:  # PEFT makes a tied head follow the input rows.
-        matrices.append(rows.name_of(network, network.get_output_embeddings()))
+        matrices.append(embeddings.name_of(network, network.get_output_embeddings()))
     if tune == "rows":
         if not new_rows:
             raise TokenmillError(
@@ -29,18 +29,18 @@ def make_trainable(
             )
         config = TrainableTokensConfig(target_modules=matrices, token_indices=list(new_rows))
     else:
-        embeddings: dict[str, Any] = {}
+        of_rows: dict[str, Any] = {}
         if tune == "embeddings":
-            embeddings = {"modules_to_save": matrices, "ensure_weight_tying": tied}
+            of_rows = {"modules_to_save": matrices, "ensure_weight_tying": tied}
         elif new_rows:
-            embeddings = {"trainable_token_indices": {name: list(new_rows) for name in matrices}}
+            of_rows = {"trainable_token_indices": {name: list(new_rows) for name in matrices}}
         config = LoraConfig(
             r=rank,
             lora_alpha=alpha,
             lora_dropout=dropout,
             target_modules="all-linear",
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
-            **embeddings,
+            **of_rows,
         )
     config.task_type = "CAUSAL_LM"
     with warnings.catch_warnings():

@@ -1,5 +1,1 @@
-"""Plan shards from the input alone, and read their records."""
-
-from tokenmill.sources.corpus import Corpus
-
-__all__ = ["Corpus"]
+"""Find input files, plan shards from them, and read their records."""

@@ -1,34 +1,50 @@
 """Read all of the input in this process, for jobs that need no workers."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from tokenmill.errors import RecordError, TokenmillError
-from tokenmill.progress import progress
-from tokenmill.records import TEXT_FIELDS, Record, RecordCounts, Rejection, utf8
-from tokenmill.sources.files import Inputs, find_files
+import msgspec
+
+from tokenmill.core.errors import RecordError, TokenmillError
+from tokenmill.core.progress import progress
+from tokenmill.sources.find import Inputs, find_files
+from tokenmill.sources.formats.format import Part
+from tokenmill.sources.input_file import require_unchanged
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.plan import Part
 from tokenmill.sources.reader import RunEnded, ShardReader
+from tokenmill.sources.records import TEXT_FIELDS, Record, RecordCounts, Rejection, utf8
 from tokenmill.sources.rules import RejectionRules, strict_error
 
 
+class CorpusOptions(msgspec.Struct, frozen=True):
+    """The options of every command that reads its text in one process."""
+
+    field: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    strict: bool = False
+    max_rejected: float = 0.1
+
+    def for_other_text(self) -> "CorpusOptions":
+        """The same rules for a second input, which has a layout of its own."""
+        return CorpusOptions(strict=self.strict, max_rejected=self.max_rejected)
+
+
 class Corpus:
-    """Each pass reads every file, and applies the rejection rules when it ends."""
+    """Some input files. Each pass reads them all, and applies the rejection rules when it ends.
+
+    Folders and globs never take in the `output` folder.
+    """
 
     def __init__(
-        self,
-        inputs: Inputs,
-        *,
-        field: str | None = None,
-        separator: str | None = None,
-        encoding: str | None = None,
-        strict: bool = False,
-        max_rejected: float = 0.1,
+        self, inputs: Inputs, options: CorpusOptions | None = None, output: Path | None = None
     ) -> None:
-        self.files = find_files(inputs)
-        self._field = field
-        self._options = ReadOptions(field or "text", separator, encoding)
-        self._rules = RejectionRules(strict, max_rejected)
+        options = options or CorpusOptions()
+        self.files = find_files(inputs, output)
+        self.locations = [file.location for file in self.files]
+        self._field = options.field
+        self._options = ReadOptions(options.field or "text", options.separator, options.encoding)
+        self._rules = RejectionRules(options.strict, options.max_rejected)
         self._examples: dict[str, Rejection] = {}
         self._reader: ShardReader | None = None
 
@@ -58,7 +74,8 @@ class Corpus:
                     yield from batch
             except RunEnded as ended:
                 raise TokenmillError(str(ended.rejection)) from None
-        self._rules.enforce(self.counts, list(self._examples.values()))
+        require_unchanged(self.files)
+        self._rules.enforce(self.counts, self._examples.values())
 
     def texts(self, fields: Sequence[str] = TEXT_FIELDS) -> Iterator[str]:
         """Each record's text: the chosen field's, or that of the first of `fields` that it has."""

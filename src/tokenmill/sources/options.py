@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from tokenmill.errors import RecordError, TokenmillError
+from tokenmill.core.errors import RecordError, TokenmillError
 
 LARGEST_RECORD = 512 * 2**20
 DEEPEST_NESTING = 200
@@ -12,9 +12,10 @@ HUGE_DOCUMENT = 4 * 2**20
 
 
 class ReadOptions(msgspec.Struct, frozen=True):
-    """`columns` spares decoding the rest of a Parquet file; plain text goes under `text_field`.
+    """How input files become records.
 
-    A plain text document of more than `huge_document` bytes is read in sections.
+    Plain text goes under `text_field`, and a document of more than `huge_document` bytes is read in
+    sections. `columns` spares decoding the rest of a Parquet file.
     """
 
     text_field: str = "text"

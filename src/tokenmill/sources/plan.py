@@ -1,102 +1,78 @@
-"""Divide the input into shards. The plan depends on the input alone, never on the workers."""
+"""Divide the input into shards. The plan depends on the input alone, never on the workers.
 
+A shard is several whole small files, or one part of a large file. So that a rebuild can reuse
+shards, a change to one file must leave those of the others as they were:
+
+1. Each file draws a number from 0 to 1, by a hash of its content.
+2. A small file ends its shard if that number is below its share of a shard. No file's neighbours
+   have a say, so the cuts stay where they are when one comes or goes.
+3. Shards grow with the corpus. A large file's parts double in size, and its number decides when.
+   A corpus that grows by a tenth thus has about a tenth of its files divided anew, and never all.
+"""
+
+import math
 from collections.abc import Iterable
 from itertools import pairwise
 
-import msgspec
-
-from tokenmill.records import Record
-from tokenmill.sources.csv_records import read_csv
-from tokenmill.sources.files import InputFile
-from tokenmill.sources.json_stream import read_json_stream
-from tokenmill.sources.options import ReadOptions, UnreadableRest
-from tokenmill.sources.parquet_records import parquet_starts
-from tokenmill.sources.sniff import sniff
-from tokenmill.sources.streams import open_stream
-from tokenmill.sources.text_records import text_starts
+from tokenmill.core.permutation import derive_key
+from tokenmill.sources.formats import open_input
+from tokenmill.sources.formats.format import Part
+from tokenmill.sources.input_file import InputFile
+from tokenmill.sources.options import ReadOptions
 
 SMALLEST_SHARD = 4 * 2**20
 LARGEST_SHARD = 256 * 2**20
 _SHARDS_AIMED_AT = 256
+_SHARDS_OF_A_SMALL_CORPUS = 64
+_MOST_OVERSHOOT = 4
 _USUAL_COMPRESSION = 4
 _COST_OF_A_FILE = 4096
-
-
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The records of one file that begin in a range of bytes (of rows, for Parquet).
-
-    `size` is its share of the file's stored bytes; `inside` says that it begins in a huge document.
-    """
-
-    file: int
-    size: int
-    start: int = 0
-    end: int | None = None
-    inside: bool = False
-
 
 Shard = list[Part]
 
 
 def plan_shards(files: list[InputFile], options: ReadOptions) -> list[Shard]:
-    """A shard is several whole files, or one part of a large file."""
     if options.limit:
         return [[Part(index, file.size) for index, file in enumerate(files)]]
     total = sum(file.size for file in files)
-    shard_bytes = min(max(total // _SHARDS_AIMED_AT, SMALLEST_SHARD), LARGEST_SHARD)
+    shard_bytes = max(min(total // _SHARDS_AIMED_AT, LARGEST_SHARD), SMALLEST_SHARD)
+    aim = min(sum(map(_cost, files)) / _SHARDS_OF_A_SMALL_CORPUS, shard_bytes)
     shards: list[Shard] = []
-    room = 0
+    room = 0.0
     for index, file in enumerate(files):
-        cost = _COST_OF_A_FILE + file.size * (_USUAL_COMPRESSION if file.is_named_compressed else 1)
-        if file.size > shard_bytes:
-            shards += [[part] for part in _parts(index, file, options, shard_bytes)]
+        draw, cost = derive_key(file.version or file.location, file.size) / 2**64, _cost(file)
+        if cost >= aim:
+            step = SMALLEST_SHARD << int(math.log2(shard_bytes / SMALLEST_SHARD) + draw)
+            shards += [[part] for part in _parts(index, file, options, step)]
             room = 0
             continue
-        if cost > room:
+        if room <= 0:
             shards.append([])
-            room = shard_bytes
+            room = _MOST_OVERSHOOT * aim
         shards[-1].append(Part(index, file.size))
-        room -= cost
+        room = 0 if draw < cost / aim else room - cost
     return shards
 
 
-def _parts(index: int, file: InputFile, options: ReadOptions, shard_bytes: int) -> list[Part]:
-    starts = [(0, False)] if file.is_named_compressed else _starts(file, options, shard_bytes)
+def workers_worth_starting(files: Iterable[tuple[InputFile, Part]]) -> int:
+    """A process takes as long to start as the smallest part of a large file takes to encode."""
+    cost = sum(_cost(file) * part.size // max(file.size, 1) for file, part in files)
+    return max(math.ceil(cost / SMALLEST_SHARD), 1)
+
+
+def _cost(file: InputFile) -> int:
+    return _COST_OF_A_FILE + file.size * (_USUAL_COMPRESSION if file.is_named_compressed else 1)
+
+
+def _parts(index: int, file: InputFile, options: ReadOptions, step: int) -> list[Part]:
+    starts = [(0, False)]
+    if file.size > step and not file.is_named_compressed:
+        with open_input(file, options.encoding) as (format, stream):
+            if stream.plain:
+                starts = list(format.starts(stream, step, options))
     sizes = [file.size * n // len(starts) for n in range(len(starts) + 1)]
     ends = [start for start, _ in starts[1:]] + [None]
     return [
         Part(index, last - first, start, end, inside)
         for (start, inside), end, (first, last) in zip(starts, ends, pairwise(sizes), strict=True)
     ]
-
-
-def _starts(file: InputFile, options: ReadOptions, shard_bytes: int) -> list[tuple[int, bool]]:
-    with open_stream(file, options.encoding) as stream:
-        layout, size = sniff(file, stream), file.size - stream.origin
-        starts: Iterable[int] = [0]
-        if not stream.plain:
-            pass
-        elif layout == "parquet":
-            starts = parquet_starts(file, stream, shard_bytes)
-        elif layout == "json-lines":
-            starts = range(0, size, shard_bytes)
-        elif layout == "text" and not (options.separator and file.is_remote):
-            return text_starts(stream, size, options, shard_bytes)
-        elif file.is_remote:
-            pass  # finding where its records begin would mean downloading it twice
-        elif layout == "csv":
-            starts = _record_starts(read_csv(file, stream, 0, None), shard_bytes)
-        else:
-            starts = _record_starts(read_json_stream(stream, 0, None), shard_bytes)
-        return [(start, False) for start in starts]
-
-
-def _record_starts(records: Iterable[Record], shard_bytes: int) -> list[int]:
-    starts, position = [0], 0
-    for record in records:
-        if isinstance(record.error, UnreadableRest):
-            break
-        position += record.size
-        if position - starts[-1] >= shard_bytes and not record.error:
-            starts.append(position)
-    return starts

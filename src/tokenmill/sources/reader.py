@@ -1,37 +1,34 @@
 """Read one shard in batches, and keep the account of its records."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from tokenmill.errors import RecordError
-from tokenmill.progress import Advance
-from tokenmill.records import Record, RecordCounts, Rejection
-from tokenmill.sources.csv_records import read_csv
-from tokenmill.sources.files import InputFile
-from tokenmill.sources.json_records import read_json_lines
-from tokenmill.sources.json_stream import read_json_stream
+from tokenmill.core.errors import RecordError
+from tokenmill.core.progress import Advance
+from tokenmill.runner.receipts import TaskStopped
+from tokenmill.sources.formats import open_input
+from tokenmill.sources.formats.format import CanCut
+from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions, UnreadableRest
-from tokenmill.sources.parquet_records import read_parquet
-from tokenmill.sources.plan import Part, Shard
-from tokenmill.sources.sniff import check_encoding, sniff
-from tokenmill.sources.streams import Stream, open_stream
-from tokenmill.sources.text_records import CanCut, read_text
+from tokenmill.sources.plan import Shard
+from tokenmill.sources.records import Record, RecordCounts, Rejection
 
 _BATCH_BYTES = 2**20
 _BATCH_RECORDS = 4096
 
 
-class RunEnded(Exception):
-    """A record ends the run. Its line counts from the start of its shard."""
+class RunEnded(TaskStopped):
+    """A record ends the run, by its own fault or by `--strict`. Its line is within its shard."""
 
-    def __init__(self, rejection: Rejection) -> None:
-        super().__init__(rejection)
-        self.rejection = rejection
+    def __init__(self, rejection: Rejection, by_strict: bool = False) -> None:
+        super().__init__(rejection, by_strict)
+        self.rejection, self.by_strict = rejection, by_strict
 
 
 class ShardReader:
-    """Every record counts as kept until it is passed to `reject`, before the next batch is read.
+    """The records of one shard.
 
-    Rejections go to `on_rejection` in input order. `lines` is how many lines the last part covered.
+    Each counts as kept unless it goes to `reject` before the next batch is read. Rejections go to
+    `on_rejection` in input order. `lines` is how many lines the last part covered.
     """
 
     def __init__(
@@ -88,8 +85,8 @@ class ShardReader:
     def _records(self) -> Iterator[Record]:
         left = self._options.limit or -1
         for part in self._shard:
-            with open_stream(self.files[part.file], self._options.encoding) as stream:
-                records = self._read_part(part, stream)
+            with open_input(self.files[part.file], self._options.encoding) as (format, stream):
+                records = format.read(stream, part, self._options, self._can_cut)
                 origin, reported, unreported = None, 0, 0
                 try:
                     while left:
@@ -109,17 +106,3 @@ class ShardReader:
                 finally:
                     records.close()
                 self._advance(part.size - reported)
-
-    def _read_part(self, part: Part, stream: Stream) -> Generator[Record, None, int]:
-        file, options = self.files[part.file], self._options
-        layout = sniff(file, stream)
-        if layout == "parquet":
-            return read_parquet(file, stream, part.start, part.end, options.columns)
-        if layout != "text" or options.separator:
-            check_encoding(file, stream.head, options.encoding)
-        if layout == "text":
-            return read_text(stream, part.start, part.end, part.inside, options, self._can_cut)
-        if layout == "csv":
-            return read_csv(file, stream, part.start, part.end)
-        read = read_json_lines if layout == "json-lines" else read_json_stream
-        return read(stream, part.start, part.end)

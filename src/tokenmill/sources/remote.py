@@ -7,13 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tokenmill.errors import PassingError, TokenmillError, require_extra
+from tokenmill.core.errors import TokenmillError, TransientError, require_extra
 
 Result = TypeVar("Result")
 
 _PAUSES = (0.5, 1, 2, 4, 8)
 _FINAL_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, ImportError)
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "generation", "mtime", "LastModified")
+_VERSION_KEYS = (
+    *("ETag", "etag", "blob_id", "md5Hash", "generation"),
+    *("mtime", "LastModified", "Last-Modified"),
+)
 
 
 def is_url(text: str) -> bool:
@@ -28,7 +31,7 @@ def _retrying(url: str, action: Callable[[], Result]) -> Result:
         except Exception as error:  # each storage client has error types of its own
             final = isinstance(error, _FINAL_ERRORS) or "Credentials" in type(error).__name__
             if final or not pauses:
-                raise PassingError(
+                raise TransientError(
                     f"Cannot read {url} ({type(error).__name__}: {error}). "
                     "Check the address and your credentials, then run the same command again."
                 ) from None

@@ -1,13 +1,14 @@
 """When rejected records are a warning, and when they fail the run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, require_range
-from tokenmill.progress import warn
-from tokenmill.records import RecordCounts, Rejection
+from tokenmill.core.errors import TokenmillError, require_range
+from tokenmill.core.progress import warn
+from tokenmill.sources.records import RecordCounts, Rejection
 
 DUPLICATE = "duplicate"
 _ALWAYS_TOLERATED = 20
@@ -18,20 +19,31 @@ _ADVICE = {
 
 
 class RejectionRules(msgspec.Struct, frozen=True):
+    """`--strict` and `--max-rejected`."""
+
     strict: bool = False
     max_rejected: float = 0.1
 
     def __post_init__(self) -> None:
         require_range("--max-rejected", self.max_rejected, 0, 1)
 
+    def stop(self, counts: RecordCounts) -> bool:
+        """Whether the rejected records fail the run."""
+        faulty = counts.rejected - counts.reasons.get(DUPLICATE, 0)
+        too_many = faulty > max(_ALWAYS_TOLERATED, self.max_rejected * counts.read)
+        return bool(faulty) and (self.strict or too_many or not counts.kept)
+
     def enforce(
         self,
         counts: RecordCounts,
-        examples: Sequence[Rejection],
-        listing: str = "",
+        rejections: Iterable[Rejection],
+        listing: Path | None = None,
         advice: str = "",
     ) -> None:
-        """`examples` holds the first rejection for each reason, and `listing` names their file."""
+        """Warn of the rejected records, or raise.
+
+        `rejections` has at least the first for each reason, in order, and `listing` is their file.
+        """
         reasons = {reason: n for reason, n in counts.reasons.items() if reason != DUPLICATE}
         rejected = sum(reasons.values())
         if not counts.read:
@@ -39,9 +51,9 @@ class RejectionRules(msgspec.Struct, frozen=True):
         if not rejected:
             return
         if self.strict:
-            raise strict_error(examples[0])
+            raise strict_error(next(iter(rejections)))
         commonest = max(reasons, key=reasons.__getitem__)
-        example = next(each for each in examples if each.reason == commonest)
+        example = next(each for each in rejections if each.reason == commonest)
         tally = ", ".join(f"{n:,} {reason}" for reason, n in reasons.items())
         what = f"{rejected:,} of {counts.read:,} records ({tally})."
         what += f"\nFor example, {str(example).rstrip('.')}."
@@ -50,7 +62,7 @@ class RejectionRules(msgspec.Struct, frozen=True):
         fix = advice or _ADVICE.get(commonest, "Correct the input.")
         if not counts.kept:
             raise TokenmillError(f"Nothing was kept: rejected {what}\n{fix}")
-        if rejected > max(_ALWAYS_TOLERATED, self.max_rejected * counts.read):
+        if self.stop(counts):
             raise TokenmillError(
                 f"Rejected {what}\n{fix} To go on without them, raise --max-rejected "
                 f"to {min(math.floor(1000 * rejected / counts.read) + 1, 1000) / 1000}."

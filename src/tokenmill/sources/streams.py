@@ -1,15 +1,16 @@
 """Open a file as UTF-8 bytes, whatever its compression and encoding."""
 
-import codecs
 import io
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
-from tokenmill.errors import TokenmillError
-from tokenmill.sources.files import InputFile
+from tokenmill.core.decoding import find_encoding, transcoded
+from tokenmill.core.errors import TokenmillError
+from tokenmill.sources.input_file import InputFile, stamp_of
 from tokenmill.sources.remote import RemoteFile
 
 if sys.version_info >= (3, 14):
@@ -20,21 +21,15 @@ else:
 HEAD_BYTES = 2**16
 _LOCAL_BUFFER, _REMOTE_BUFFER = 2**18, 2**22
 _LARGEST_ZSTD_WINDOW_LOG = 31  # what `zstd --long=31` writes, as some public dumps use
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-# Undecodable input becomes invalid UTF-8, so that it costs only the record that holds it.
-codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
 
 
 class Stream(NamedTuple):
-    """`reader` starts after any byte-order mark, at `origin`. Only a `plain` stream can seek."""
+    """An open input file. `head` is its first bytes.
 
+    `reader` starts after any byte-order mark, at `origin`. Only a `plain` stream can seek.
+    """
+
+    file: InputFile
     reader: BinaryIO
     head: bytes
     origin: int
@@ -60,74 +55,45 @@ class _Pulled(io.RawIOBase):
 
 
 @contextmanager
-def open_stream(file: InputFile, encoding: str | None) -> Iterator[Stream]:
-    raw: Any
+def open_stream(
+    file: InputFile, encoding: str | None, is_binary: Callable[[bytes], bool]
+) -> Iterator[Stream]:
+    """`is_binary` says, from a file's first bytes, that it is no text and must not be decoded."""
     if file.is_remote:
-        raw, buffer = RemoteFile(file.location, file.size, file.version), _REMOTE_BUFFER
-    else:
-        raw, buffer = io.FileIO(file.location), _LOCAL_BUFFER
-    with io.BufferedReader(raw, buffer) as stored:
-        yield _decode(stored, file, encoding)
-        if file.is_remote:
-            raw.check_unchanged()
-        elif raw.seek(0, io.SEEK_END) != file.size:
-            raise TokenmillError(f"{file.name} changed while it was read. Run again.")
+        remote = RemoteFile(file.location, file.size, file.version)
+        with io.BufferedReader(remote, _REMOTE_BUFFER) as stored:
+            yield _decode(stored, file, encoding, is_binary)
+            remote.check_unchanged()
+        return
+    stamp = file.require_unchanged()
+    with io.BufferedReader(io.FileIO(file.location), _LOCAL_BUFFER) as stored:
+        try:
+            yield _decode(stored, file, encoding, is_binary)
+        finally:  # also after an error, which a change may have caused
+            if stamp_of(stored.fileno()) != stamp:
+                raise file.changed()
 
 
-def _decode(stored: io.BufferedReader, file: InputFile, encoding: str | None) -> Stream:
+def _decode(
+    stored: "io.BufferedReader[Any]",
+    file: InputFile,
+    encoding: str | None,
+    is_binary: Callable[[bytes], bool],
+) -> Stream:
     blocks = _decompressed(stored, file)
-    if blocks is None:
-        head = stored.read(HEAD_BYTES)
-        origin, codec = _detect_encoding(head, encoding)
-        if codec == "utf-8" or (head.startswith(b"PAR1") and file.suffix != ".txt"):
-            stored.seek(origin)
-            return Stream(stored, head[origin:], origin, True, stored.tell)
-        blocks = iter(lambda: stored.read(_LOCAL_BUFFER), b"")
-    else:
-        head = next(blocks, b"")
-        origin, codec = _detect_encoding(head, encoding)
-    blocks = _prepended(head[origin:], blocks)
-    if codec != "utf-8":
-        texts = codecs.iterdecode(blocks, codec, "tokenmill.mark")
-        blocks = (text.encode("utf-8", "surrogatepass") for text in texts)
+    head = stored.read(HEAD_BYTES) if blocks is None else next(blocks, b"")
+    origin, codec = (0, "utf-8") if is_binary(head) else find_encoding(head, encoding)
+    if blocks is None and codec == "utf-8":
+        stored.seek(origin)
+        return Stream(file, stored, head[origin:], origin, True, stored.tell)
+    rest = blocks or iter(lambda: stored.read(_LOCAL_BUFFER), b"")
+    blocks = transcoded(chain([head[origin:]], rest), codec)
     head = next(blocks, b"")
-    decoded = io.BufferedReader(_Pulled(_prepended(head, blocks)), _LOCAL_BUFFER)
-    return Stream(decoded, head[:HEAD_BYTES], 0, False, stored.tell)
+    decoded = io.BufferedReader(_Pulled(chain([head], blocks)), _LOCAL_BUFFER)
+    return Stream(file, decoded, head[:HEAD_BYTES], 0, False, stored.tell)
 
 
-def _prepended(first: bytes, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    yield first
-    yield from blocks
-
-
-def _detect_encoding(head: bytes, encoding: str | None) -> tuple[int, str]:
-    for mark, codec in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return len(mark), codec
-    if encoding:
-        codec = _WITHOUT_MARK.get(name := codecs.lookup(encoding).name, name)
-        return 0, "utf-8" if not codec.startswith("utf") and _is_plainly_utf8(head) else codec
-    # In UTF-16, the high bytes of ASCII are zero, and those of most alphabets are below 0x20.
-    for high, low, codec in (
-        (head[1::2], head[::2], "utf-16-le"),
-        (head[::2], head[1::2], "utf-16-be"),
-    ):
-        zeros, small = high.count(0), len(high) - len(high.translate(None, bytes(range(0x20))))
-        many = zeros > max(len(high) // 10, 2) or small > max(len(high) * 0.6, 2)
-        if many and zeros > 4 * low.count(0) and not head.startswith(b"PAR1"):
-            return 0, codec
-    return 0, "utf-8"
-
-
-def _is_plainly_utf8(head: bytes) -> bool:
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return False
-    return len(text) - len(text.encode("ascii", "ignore")) >= 3
-
-
-def _decompressed(stored: io.BufferedReader, file: InputFile) -> Iterator[bytes] | None:
+def _decompressed(stored: "io.BufferedReader[Any]", file: InputFile) -> Iterator[bytes] | None:
     import bz2
     import gzip
     import lzma

@@ -1,7 +1,6 @@
 """Encode with the fast engine for as long as it agrees with the reference."""
 
 import random
-import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,55 +9,22 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from tokenmill.errors import TokenmillError
-from tokenmill.records import EngineReport
+from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer.encoded import Encoded
-from tokenmill.tokenizer.fast import FastSpec
-from tokenmill.tokenizer.kinds import Kind
+from tokenmill.tokenizer.fast_engine import FastEngine
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
 from tokenmill.tokenizer.probes import probe_texts
+from tokenmill.tokenizer.report import FAST_ENGINE, EngineReport
 
 EngineChoice = Literal["auto", "reference"]
 
-FAST_ENGINE = "fastokens"
 CHECKED_SHARE = 0.002
 _LONGEST_SAMPLE = 8192
 _EDGE = 16
-# A byte that the vocabulary lacks, and a text that is too much for a pattern.
-_ERRORS_OF_ONE_TEXT = re.compile("has no token in vocabulary|PCRE2.*limit")
 
 
 class _Disagreement(Exception):
     pass
-
-
-class FastEngine:
-    def __init__(self, spec: FastSpec, kind: Kind) -> None:
-        from fastokens._native import Tokenizer
-
-        self._native = Tokenizer.from_json_str(spec.json.decode())
-        self._first_stand_in, self._stand_ins = spec.first_stand_in, spec.stand_ins
-        self._kind = kind
-
-    def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
-        try:
-            return self._encode(texts, parse_special)
-        except ValueError as error:
-            if not _ERRORS_OF_ONE_TEXT.search(str(error)):
-                raise
-        if len(texts) == 1:
-            return self._kind.encode(texts, parse_special)
-        halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-        return Encoded.join([self.encode(half, parse_special) for half in halves])
-
-    def _encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
-        ids, offsets = self._native.encode_batch_flat(
-            list(texts), split_special_tokens=not parse_special
-        )
-        encoded = Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
-        if self._stand_ins is None:
-            return encoded
-        places = np.flatnonzero(encoded.ids >= self._first_stand_in)
-        return encoded.replace(places, self._stand_ins, encoded.ids[places] - self._first_stand_in)
 
 
 class CheckedEngine:

@@ -1,21 +1,27 @@
 """Find a tokenizer's files, on disk or on the hub. Nothing in them is ever run."""
 
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import TokenmillError
+from tokenmill.core.decoding import read_as_utf8
+from tokenmill.core.errors import TokenmillError
 
 JSON_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "tokenizer.model"
 CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+EXTENSION_FILE = "extension.json"
+# What transformers would read as part of any tokenizer in the same folder.
+DEFINING_FILES = (
+    *(JSON_FILE, SENTENCEPIECE_FILE, CONFIG_FILE, EXTENSION_FILE),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
 
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _MODEL_CONFIG_FILE = "config.json"
-_COMPANIONS = [CONFIG_FILE, TEMPLATE_FILE, "extension.json"]
+_COMPANIONS = [CONFIG_FILE, TEMPLATE_FILE, EXTENSION_FILE]
 _OTHER_SENTENCEPIECE_NAMES = ["spiece.model", "sentencepiece.bpe.model"]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)", re.ASCII)
 _ACCEPTED = "a hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file"
@@ -35,28 +41,28 @@ def read_files(source: str | Path) -> dict[str, bytes]:
             return files
     for name in _COMPANIONS:
         if (folder / name).is_file():
-            files[name] = _read(folder / name)
+            files[name] = read_as_utf8(folder / name)
     if config := _gather_config(folder):
         files[CONFIG_FILE] = json.dumps(config, indent=2, ensure_ascii=False).encode()
     return files
 
 
-def _read(path: Path) -> bytes:
-    content = path.read_bytes()
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+def template_text(content: bytes, name: str) -> str:
+    try:
+        return content.decode().replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise TokenmillError(f"The template {name} is not UTF-8 text. Save it as that.") from None
 
 
 def _named_by_content(path: Path) -> dict[str, bytes]:
-    content = _read(path)
+    content = read_as_utf8(path)
     is_json = re.match(rb'\s*\{\s*"', content)
     return {JSON_FILE if is_json else SENTENCEPIECE_FILE: content}
 
 
 def _main_files(folder: Path) -> dict[str, bytes]:
     names = [JSON_FILE, SENTENCEPIECE_FILE]
-    if files := {name: _read(folder / name) for name in names if (folder / name).is_file()}:
+    if files := {name: read_as_utf8(folder / name) for name in names if (folder / name).is_file()}:
         return files
     if (folder / "tokenizer" / JSON_FILE).is_file():
         raise TokenmillError(f"{folder} has no tokenizer. Did you mean {folder / 'tokenizer'}?")
@@ -72,7 +78,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
-        return dict(json.loads(_read(path)))
+        return dict(json.loads(read_as_utf8(path)))
     except (ValueError, TypeError) as error:
         raise TokenmillError(f"{path} is not a JSON object: {error}") from None
 

@@ -1,36 +1,25 @@
 """Encode text in which some spellings of a control token are control tokens and others are text."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.errors import RecordError
+from tokenmill.core.errors import RecordError
 from tokenmill.tokenizer.core import Tokenizer
 from tokenmill.tokenizer.encoded import Encoded
-from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
-from tokenmill.tokenizer.spm_json import USER_DEFINED, parse_model
+from tokenmill.tokenizer.kinds.kind import any_of
 
 _STEM = "<|6057382941"
 
 
 def marker_tokens(tokenizer: Tokenizer) -> list[str]:
     """The tokens that match as a whole, special or not, less those that are ordinary text."""
-    tokens = list(tokenizer.added_tokens)
-    if tokenizer.kind == "sentencepiece":
-        pieces = parse_model(tokenizer.files[SENTENCEPIECE_FILE]).pieces
-        tokens += [piece.piece for piece in pieces if piece.type == USER_DEFINED]
+    tokens = tokenizer.file_kind.whole_tokens()
     special = set(tokenizer.special_tokens)
     return [t for t in tokens if t in special or (len(t) > 2 and re.search(r"[^\w\s▁]", t))]
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 class Guard:
@@ -76,39 +65,4 @@ class Guard:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Slow, and meant for the few texts with something escaped."""
-        if self._tokenizer.kind != "json":
-            return Encoded.from_lists([self._encode_stretches(text) for text in texts])
-        renamed, original_ids = self._renamed
-        swap = self._stand_ins | self._originals
-        swapped = [self._either.sub(lambda found: swap[found[0]], text) for text in texts]
-        ids, offsets = renamed.encode_batch(swapped, parse_special=True)
-        return Encoded(original_ids[ids], offsets)
-
-    @cached_property
-    def _either(self) -> re.Pattern[str]:
-        return any_of([*self._stand_ins, *self._originals])
-
-    @cached_property
-    def _renamed(self) -> tuple[Tokenizer, NDArray[np.uint32]]:
-        """The tokenizer with the guarded tokens under their stand-ins' names, and its ids' map."""
-        tokenizer = self._tokenizer
-        parts: dict[str, Any] = msgspec.json.decode(
-            tokenizer.files[JSON_FILE], type=dict[str, msgspec.Raw]
-        )
-        parts["added_tokens"] = [
-            {**token, "content": self._stand_ins.get(token["content"], token["content"])}
-            for token in msgspec.json.decode(parts["added_tokens"])
-        ]
-        renamed = Tokenizer({JSON_FILE: msgspec.json.encode(parts)}, tokenizer.name, "reference")
-        original_ids = np.arange(tokenizer.vocab_size + len(self._stand_ins), dtype=np.uint32)
-        added = tokenizer.added_tokens
-        new_ids = [renamed.token_to_id(self._stand_ins.get(token, token)) for token in added]
-        original_ids[np.array(new_ids, int)] = np.array([*map(tokenizer.token_to_id, added)], int)
-        return renamed, original_ids
-
-    def _encode_stretches(self, text: str) -> list[int]:
-        """SentencePiece and Nano treat each stretch between special tokens as a text of its own."""
-        ids: list[int] = []
-        for number, part in enumerate(any_of(self._tokenizer.special_tokens).split(text)):
-            ids += self._tokenizer.encode(self.restore(part), parse_special=number % 2 == 1)
-        return ids
+        return self._tokenizer.file_kind.encode_escaped(texts, self._stand_ins)

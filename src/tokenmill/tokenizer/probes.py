@@ -1,6 +1,6 @@
 """Texts on which a fast engine must agree with the reference before it is used."""
 
-from tokenmill.tokenizer.kinds import Kind
+from tokenmill.tokenizer.kinds.kind import Kind
 
 _AWKWARD = [
     "",

@@ -1,26 +1,21 @@
 """Estimate where tokens lie in a text, since the fast engine gives no offsets."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tokenizer.kinds import Kind, is_byte_level
-
-# How the byte-level alphabet spells 0x80 to 0xBF, the bytes that start no character.
-_CONTINUATIONS = dict.fromkeys([*range(0x122, 0x144), *range(0xA1, 0xC0)])
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class TokenWidths:
     """How many characters start in each token, worked out as tokens are met."""
 
-    def __init__(self, kind: Kind) -> None:
-        self._kind = kind
-        self._byte_level = is_byte_level(kind)
-        self._widths = np.full(kind.vocab_size, -1, np.int32)
-        known = {f"<0x{byte:02X}>": int(not 0x80 <= byte < 0xC0) for byte in range(256)}
-        known |= {token: len(token) for token in kind.added_tokens}
-        for token, width in {**known, kind.unknown_token() or "": 1}.items():
-            if (token_id := kind.token_to_id(token)) is not None:
-                self._widths[token_id] = width
+    def __init__(self, spell: Callable[[int], bytes], vocab_size: int, unk_id: int | None) -> None:
+        self._spell = spell
+        self._widths = np.full(vocab_size, -1, np.int32)
+        if unk_id is not None:
+            self._widths[unk_id] = 1
 
     def ends(self, ids: NDArray[np.uint32], characters: int) -> NDArray[np.int64]:
         """Where each token ends in a text of that many characters.
@@ -36,7 +31,4 @@ class TokenWidths:
         return ends if total in (0, characters) else ends * characters // total
 
     def _learn(self, ids: list[int]) -> None:
-        tokens = [token or "" for token in map(self._kind.id_to_token, ids)]
-        if self._byte_level:
-            tokens = [token.translate(_CONTINUATIONS) for token in tokens]
-        self._widths[ids] = list(map(len, tokens))
+        self._widths[ids] = [len(self._spell(i).translate(None, _CONTINUATION_BYTES)) for i in ids]

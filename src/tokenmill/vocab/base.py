@@ -3,15 +3,23 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
-from tokenmill.tokenizer.spm_json import CONTROL, USER_DEFINED, added_token, parse_model
-from tokenmill.vocab.sentencepiece_json import sentencepiece_json
-from tokenmill.vocab.specs import Spec, decoding_inner_bytes, is_byte_level, load_spec, merge_pairs
+from tokenmill.tokenizer.files import SENTENCEPIECE_FILE
+from tokenmill.tokenizer.sentencepiece_json import (
+    CONTROL,
+    USER_DEFINED,
+    parse_model,
+)
+from tokenmill.tokenizer.specs import (
+    Spec,
+    added_token,
+    decoding_inner_bytes,
+    load_spec,
+    merge_pairs,
+)
 
 
 class NewToken(NamedTuple):
@@ -22,26 +30,16 @@ class NewToken(NamedTuple):
     base_ids: list[int]
 
 
-def spec_of(tokenizer: Tokenizer) -> Spec | None:
-    """Its tokenizer.json, converted if need be. A Nano tokenizer has none."""
-    if tokenizer.kind == "sentencepiece":
-        return sentencepiece_json(parse_model(tokenizer.files[SENTENCEPIECE_FILE]))
-    if tokenizer.kind != "json":
-        return None
-    absent: Spec = {"added_tokens": [], "pre_tokenizer": None, "decoder": None}
-    return absent | msgspec.json.decode(tokenizer.files[JSON_FILE], type=Spec)
-
-
 class Base:
-    """`spec` is its tokenizer.json, and `size` the first id that is free."""
+    """A tokenizer to add to. `spec` is its tokenizer.json, and `size` the first id that is free."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._content = tokenizer.files.get(SENTENCEPIECE_FILE)
-        if (spec := spec_of(tokenizer)) is None:
+        if (spec := tokenizer.file_kind.as_spec()) is None:
             raise _not_extensible(tokenizer.name)
         self.spec: Spec = spec
-        self.byte_level = is_byte_level(spec)
+        self.byte_level = tokenizer.is_byte_level
         self.vocab: dict[str, int] = load_spec(spec).get_vocab()
         self.added = {
             token["content"]: self.vocab[token["content"]] for token in spec["added_tokens"]

@@ -11,12 +11,12 @@ from typing import Any
 import sentencepiece
 import tokenizers
 
-from tokenmill.errors import TokenmillError
-from tokenmill.progress import warn
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.progress import warn
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
+from tokenmill.tokenizer.specs import load_spec
 from tokenmill.vocab.base import Base
-from tokenmill.vocab.specs import load_spec
 
 AWKWARD_TEXTS = [
     "The quick brown fox's 12,345 jumps.\n\n  Indented\twith a tab, and trailing spaces  \r\n",

@@ -2,28 +2,31 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
-from tokenmill.errors import TokenmillError
-from tokenmill.records import RecordCounts
-from tokenmill.sources import Corpus
-from tokenmill.sources.files import Inputs
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import Flag, Page, Separator, select
+from tokenmill.runner.output import PageOutput
+from tokenmill.sources.corpus import Corpus, CorpusOptions
+from tokenmill.sources.find import Inputs
+from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.vocab.base import spec_of
-from tokenmill.vocab.folder import EXTENSION_FILE
+from tokenmill.tokenizer.core import local_paths
+from tokenmill.tokenizer.files import EXTENSION_FILE
+from tokenmill.tokenizer.specs import Spec, load_spec, merge_pairs, unreachable_tokens
 from tokenmill.vocab.measures import (
     GENERAL_TEXT_NAME,
-    Spelling,
     changed_share,
     count_tokens,
     general_text,
     saving,
 )
 from tokenmill.vocab.passages import batches, corpus_texts, sample_passages, spread
-from tokenmill.vocab.specs import Spec, load_spec, merge_pairs, unreachable_tokens
 
 _SAMPLE_MB = 1
 _GENERAL_MB = 16
@@ -32,7 +35,7 @@ _CURVE_SHARES = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 
 
 class Cut(msgspec.Struct):
-    """Bytes that are only part of a character are spelled `\\xe4`."""
+    r"""How a tokenizer cuts a text. Bytes that are only part of a character are spelled `\xe4`."""
 
     text: str
     tokens: list[str]
@@ -40,8 +43,9 @@ class Cut(msgspec.Struct):
 
 
 class Compared(msgspec.Struct):
-    """`saving` and `changed` are against the first tokenizer. Rates are shares of `tokens`.
+    """One tokenizer on the corpus. `saving` and `changed` are against the first tokenizer.
 
+    Rates are shares of `tokens`.
     New tokens are those from `first_new_id` on. `unused` ones could be produced, but the corpus
     has none. `curve` is the saving, on a sample, with only the first so many of them.
     """
@@ -65,14 +69,23 @@ class Compared(msgspec.Struct):
 
 
 class Comparison(msgspec.Struct):
+    """Tokenizers side by side, on `texts` texts of `bytes` bytes in all."""
+
     records: RecordCounts
     texts: int
     bytes: int
     general_text: str
     tokenizers: list[Compared]
 
+    def describe(self) -> str:
+        from tokenmill.vocab.comparison_views import comparison_text
 
-class _Tally:
+        return comparison_text(self)
+
+
+class _Usage:
+    """How often a tokenizer has used each of its tokens, and how many texts it changed."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.counts = np.zeros(tokenizer.vocab_size, np.int64)
@@ -94,67 +107,103 @@ class _Tally:
 
 
 def compare(
-    tokenizers: Sequence[str | Path | Tokenizer],
+    tokenizers: Annotated[Sequence[str | Path | Tokenizer], Flag("TOKENIZER")],
     *,
     on: Inputs,
     general: Inputs | None = None,
-    words: Sequence[str] | None = None,
-    curve: bool = False,
+    words: Annotated[Sequence[str] | None, Flag("TEXT", "--word", escapes=True)] = None,
+    curve: Annotated[bool, Flag(python_only=True)] = False,
+    html: Page = None,
     field: str | None = None,
-    separator: str | None = None,
+    separator: Separator = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
 ) -> Comparison:
-    """Encode all of `on` with each tokenizer. `general` is text that should not have changed."""
+    """Put tokenizers side by side on a corpus.
+
+    >>> compare(["openai-community/gpt2", "out/gpt2-asm"], on="asm.jsonl").tokenizers[1].saving
+
+    Args:
+        tokenizers: The tokenizers. The first is the one to compare against.
+        on: The corpus to encode, all of it.
+        general: Text that should not change. Default: Python's language reference.
+        words: Show how each of these texts is cut.
+        curve: Also measure the saving against the number of new tokens.
+        html: Write a self-contained page, with that curve. It replaces only an earlier page.
+        field: The field with the text. Default: text, content or the assembly.
+        separator: Divide plain text files into documents at this text.
+        encoding: The input's encoding, if not UTF-8 or UTF-16.
+        strict: Stop at the first bad record.
+        max_rejected: Fail when more than 20 records and more than this share are rejected.
+    """
     if isinstance(tokenizers, str | Path) or not tokenizers:
         raise TokenmillError("Give a list of tokenizers, with the one to compare against first.")
-    # Counts are added up batch by batch, so an engine caught out late could not be made good.
-    tallies = [_Tally(Tokenizer.load(each, "reference")) for each in tokenizers]
-    protected = general_text()
-    if general:
-        texts = corpus_texts(Corpus(general, strict=strict, max_rejected=max_rejected))
-        protected = sample_passages(texts, sample_mb=_GENERAL_MB, seed=0).passages
-    corpus = Corpus(
-        on,
-        field=field,
-        separator=separator,
-        encoding=encoding,
-        strict=strict,
-        max_rejected=max_rejected,
-    )
+    from tokenmill.vocab.comparison_views import comparison_page
 
-    def tallied() -> Iterator[str]:
+    reading = select(CorpusOptions, locals())
+    corpus, other = (
+        Corpus(on, reading),
+        Corpus(general, reading.for_other_text()) if general else None,
+    )
+    read: list[str | Path] = [
+        *corpus.locations,
+        *(other.locations if other else []),
+        *local_paths(*tokenizers),
+    ]
+    names = [general] if isinstance(general, str | Path) else general or [GENERAL_TEXT_NAME]
+    with nullcontext() if html is None else PageOutput(html).open(inputs=read) as page:
+        protected = general_text()
+        if other:
+            protected = sample_passages(corpus_texts(other), sample_mb=_GENERAL_MB, seed=0).passages
+        # Counts are added up batch by batch, so a fault of the fast engine could not be undone.
+        usages = [_Usage(Tokenizer.load(each, "reference")) for each in tokenizers]
+        shown = [words] if isinstance(words, str) else words or []
+        size, compared = _compare(usages, corpus, protected, shown, curve or bool(page))
+        comparison = Comparison(
+            corpus.counts, usages[0].texts, size, ", ".join(map(str, names)), compared
+        )
+        if page:
+            page.write(comparison_page(comparison))
+    return comparison
+
+
+def _compare(
+    usages: list[_Usage], corpus: Corpus, protected: list[str], words: Sequence[str], curve: bool
+) -> tuple[int, list[Compared]]:
+    """The corpus's size in bytes, and the findings on each tokenizer."""
+
+    def counted() -> Iterator[str]:
         for batch in batches(corpus_texts(corpus)):
-            for tally in tallies:
-                tally.add(batch)
+            for usage in usages:
+                usage.add(batch)
             yield from batch
 
-    sample, size, _ = sample_passages(tallied(), sample_mb=_SAMPLE_MB, seed=0)
+    sample, size, _ = sample_passages(counted(), sample_mb=_SAMPLE_MB, seed=0)
     excerpts = [
         "".join(passage.splitlines(keepends=True)[:_SAMPLE_LINES])[:_SAMPLE_LENGTH]
         for passage in spread(sample, _SAMPLES)
     ]
-    first, rows = tallies[0].tokenizer, []
-    for tally in tallies:
-        tokenizer = tally.tokenizer
+    first, compared = usages[0].tokenizer, []
+    for usage in usages:
+        tokenizer = usage.tokenizer
         start = _first_new_id(tokenizer, first)
         new = {
-            i: token for i in range(start, len(tally.counts)) if (token := tokenizer.id_to_token(i))
+            i: token for i in range(start, len(usage.counts)) if (token := tokenizer.id_to_token(i))
         }
-        unused = [token for token_id, token in new.items() if not tally.counts[token_id]]
-        spec = spec_of(tokenizer) if new else None
+        unused = [token for token_id, token in new.items() if not usage.counts[token_id]]
+        spec = tokenizer.file_kind.as_spec() if new else None
         unreachable = unreachable_tokens(load_spec(spec), unused) if spec else []
-        rows.append(
+        compared.append(
             Compared(
                 name=tokenizer.name,
                 vocab_size=tokenizer.vocab_size,
-                tokens=tally.tokens,
-                bytes_per_token=size / max(tally.tokens, 1),
-                saving=saving(tally.tokens, tallies[0].tokens),
-                round_trip_failures=tally.failures,
-                unknown_rate=tally.rate([tokenizer.unk_id]),
-                byte_fallback_rate=tally.rate(
+                tokens=usage.tokens,
+                bytes_per_token=size / max(usage.tokens, 1),
+                saving=saving(usage.tokens, usages[0].tokens),
+                round_trip_failures=usage.failures,
+                unknown_rate=usage.rate([tokenizer.unk_id]),
+                byte_fallback_rate=usage.rate(
                     [tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
                 ),
                 first_new_id=start,
@@ -162,13 +211,12 @@ def compare(
                 unreachable=len(unreachable),
                 unused=len(unused) - len(unreachable),
                 changed=0.0 if tokenizer is first else changed_share(first, tokenizer, protected),
-                words=_cuts(tokenizer, [words] if isinstance(words, str) else words or []),
+                words=_cuts(tokenizer, words),
                 samples=_cuts(tokenizer, excerpts),
                 curve=_curve(spec, start, len(new), first, sample) if spec and curve else [],
             )
         )
-    names = [general] if isinstance(general, str | Path) else general or [GENERAL_TEXT_NAME]
-    return Comparison(corpus.counts, tallies[0].texts, size, ", ".join(map(str, names)), rows)
+    return size, compared
 
 
 def _first_new_id(tokenizer: Tokenizer, first: Tokenizer) -> int:
@@ -184,9 +232,9 @@ def _first_new_id(tokenizer: Tokenizer, first: Tokenizer) -> int:
 
 
 def _cuts(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Cut]:
-    spelling = Spelling(tokenizer)
+    spell = tokenizer.file_kind.spell
     return [
-        Cut(text, [spelling[i].decode(errors="backslashreplace") for i in ids], ids)
+        Cut(text, [spell(i).decode(errors="backslashreplace") for i in ids], ids)
         for text, ids in zip(texts, map(tokenizer.encode, texts), strict=True)
     ]
 

@@ -6,11 +6,12 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.tokenizer.specs import Spec, as_piece, load_spec
+from tokenmill.tokenizer.spelling import BYTE_TOKEN, token_bytes
 from tokenmill.vocab.base import Base, NewToken
 from tokenmill.vocab.learner import WALL, Learner, Step, pair_keys
 from tokenmill.vocab.passages import batches
 from tokenmill.vocab.rules import Rule
-from tokenmill.vocab.specs import BYTE_TOKEN, Spec, as_piece, load_spec, token_bytes
 
 
 class Continuation:

@@ -5,21 +5,24 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, require_choice, require_range
-from tokenmill.progress import progress, warn
-from tokenmill.records import RecordCounts
-from tokenmill.sources import Corpus
-from tokenmill.sources.files import Inputs
+from tokenmill.core.errors import TokenmillError, require_choice, require_range
+from tokenmill.core.options import Flag, OutputFolder, Separator, select
+from tokenmill.core.progress import progress, warn
+from tokenmill.sources.corpus import Corpus, CorpusOptions
+from tokenmill.sources.find import Inputs
+from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.core import local_paths
+from tokenmill.tokenizer.specs import as_piece, load_spec, unreachable_tokens
 from tokenmill.vocab import gate, rules, x86
 from tokenmill.vocab.base import Base, append_pieces
 from tokenmill.vocab.checks import check_extension
 from tokenmill.vocab.continuation import Continuation
-from tokenmill.vocab.folder import tokenizer_folder, write_extension
+from tokenmill.vocab.folder import tokenizer_output, write_extension
 from tokenmill.vocab.measures import (
     GENERAL_TEXT_NAME,
     changed_share,
@@ -28,13 +31,15 @@ from tokenmill.vocab.measures import (
     saving,
 )
 from tokenmill.vocab.passages import corpus_texts, hold_out, sample_passages, spread
-from tokenmill.vocab.specs import as_piece, load_spec, unreachable_tokens
+from tokenmill.vocab.summaries import check_lines, growth_line, input_line
 
 _GUARD_MB = 16
 _LOW_COVERAGE = 0.8
 
 
 class HeldOut(msgspec.Struct):
+    """The tokens before and after, on text that the extension did not learn from."""
+
     bytes: int
     base_tokens: int
     tokens: int
@@ -42,7 +47,7 @@ class HeldOut(msgspec.Struct):
 
 
 class ExtendSummary(msgspec.Struct):
-    """`line_coverage` is the share of lines that have the domain's form.
+    """What `extend` wrote. `line_coverage` is the share of lines that have the domain's form.
 
     `changed` is the share of tokens that change in `general_text`.
     """
@@ -60,15 +65,33 @@ class ExtendSummary(msgspec.Struct):
     changed: float | None
     checked_with: list[str]
 
+    def describe(self) -> str:
+        lines = [
+            growth_line(self.output, self.base_vocab_size, self.new_tokens, self.vocab_size),
+            input_line(self.records, self.bytes_read, self.bytes_sampled),
+        ]
+        if self.line_coverage is not None:
+            lines.append(f"{self.line_coverage:.1%} of the lines have the domain's form.")
+        if held := self.held_out:
+            lines.append(
+                f"On {held.bytes:,} held-out bytes: {held.base_tokens:,} tokens become "
+                f"{held.tokens:,}, a saving of {held.saving:.1%}."
+            )
+        else:
+            lines.append(
+                "No text was held out, so no saving is reported. Give more, or raise --val."
+            )
+        return "\n".join(lines + check_lines(self.general_text, self.changed, self.checked_with))
+
 
 def extend(
     base: str | Path | Tokenizer,
     inputs: Inputs,
-    output: str | Path,
+    output: OutputFolder,
     *,
     new_tokens: int,
     domain: Literal["asm"] | None = None,
-    line_pattern: str | None = None,
+    line_pattern: Annotated[str | None, Flag("REGEX")] = None,
     guard: Inputs | None = None,
     keep_digits: bool = False,
     val: float = 0.05,
@@ -76,18 +99,36 @@ def extend(
     seed: int = 0,
     check_transformers: bool = True,
     field: str | None = None,
-    separator: str | None = None,
+    separator: Separator = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
     overwrite: bool = False,
 ) -> ExtendSummary:
-    """Add the `new_tokens` tokens that shorten `inputs` most. Old ids stay as they are.
+    """Add tokens by continuing the base's own BPE on a corpus. Old ids never change.
 
     >>> extend("HuggingFaceTB/SmolLM2-135M", "newlib.jsonl", "out", new_tokens=1892, domain="asm")
 
-    With `domain` or `line_pattern`, a token may be a whole line of that form. No new token fires
-    anywhere in `guard`.
+    Args:
+        base: The tokenizer to add to: a hub name, a folder or a file.
+        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
+            compressed.
+        output: The folder to write.
+        new_tokens: How many tokens to add. They are those that shorten the input most.
+        domain: `asm` makes tokens of up to a whole line of x86, and protects general text.
+        line_pattern: Make tokens of up to a whole line, for lines that match this in full.
+        guard: General text in which no new token may occur.
+        keep_digits: Let no new token have a digit.
+        val: The share of text held out to measure the saving.
+        sample_mb: Learn from a random sample of at most so many megabytes of text.
+        seed: The seed of the sample and of the held-out share.
+        check_transformers: Also read the result back with AutoTokenizer, where it is installed.
+        field: The field with the text. Default: text, content or the assembly.
+        separator: Divide plain text files into documents at this text.
+        encoding: The input's encoding, if not UTF-8 or UTF-16.
+        strict: Stop at the first bad record.
+        max_rejected: Fail when more than 20 records and more than this share are rejected.
+        overwrite: Replace the output of a different run, once the new one is whole.
     """
     require_range("--new-tokens", new_tokens, 1)
     require_range("--val", val, 0, 0.5)
@@ -98,23 +139,19 @@ def extend(
     pattern = x86.LINE_PATTERN if domain else line_pattern
     regex = None if pattern is None else gate.line_regex(pattern)
 
-    with tokenizer_folder(output, overwrite=overwrite) as folder:
-        opened = Base(Tokenizer.load(base, "reference"))
+    out, reading = tokenizer_output(output, overwrite=overwrite), select(CorpusOptions, locals())
+    corpus = Corpus(inputs, reading, out.path)
+    other = Corpus(guard, reading.for_other_text(), out.path) if guard else None
+    with out.open(
+        inputs=[*corpus.locations, *(other.locations if other else []), *local_paths(base)]
+    ):
+        opened, folder = Base(Tokenizer.load(base, "reference")), out.staged
         opened.require_merges()
-        corpus = Corpus(
-            inputs,
-            field=field,
-            separator=separator,
-            encoding=encoding,
-            strict=strict,
-            max_rejected=max_rejected,
-        )
         sample = sample_passages(corpus_texts(corpus), sample_mb=sample_mb, seed=seed)
         passages, held_out = hold_out(sample.passages, val, seed)
         guarded = []
-        if guard:
-            guard_texts = corpus_texts(Corpus(guard, strict=strict, max_rejected=max_rejected))
-            guarded = sample_passages(guard_texts, sample_mb=_GUARD_MB, seed=seed).passages
+        if other:
+            guarded = sample_passages(corpus_texts(other), sample_mb=_GUARD_MB, seed=seed).passages
 
         texts, coverage, pre_tokenizer = Counter(passages), None, opened.spec["pre_tokenizer"]
         if regex:
@@ -148,6 +185,7 @@ def extend(
         probes = [*spread(sample.passages, 100), *spread(guarded or general_text(), 20)]
         libraries = check_extension(folder, opened, probes, transformers=check_transformers)
         extended = Tokenizer.load(folder, "reference")
+        out.publish()
 
     return ExtendSummary(
         output=str(output),
@@ -218,7 +256,7 @@ def _rules(
 
 
 def _say_if_too_few(found: int, wanted: int) -> None:
-    advice = "Give more text, or text that the base cuts into more pieces"
+    advice = "Give more text, or text that the base cuts into more tokens"
     if not found:
         raise TokenmillError(f"The input has no repeated pair that may become a token. {advice}.")
     if found < wanted:

@@ -1,31 +1,26 @@
 """The files in a tokenizer's folder."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tokenmill.atomic import atomic_folder
-from tokenmill.tokenizer.files import CONFIG_FILE, JSON_FILE, SENTENCEPIECE_FILE, TEMPLATE_FILE
+from tokenmill.runner.output import Output
+from tokenmill.tokenizer.files import (
+    CONFIG_FILE,
+    DEFINING_FILES,
+    EXTENSION_FILE,
+    JSON_FILE,
+    SENTENCEPIECE_FILE,
+)
+from tokenmill.tokenizer.specs import Spec, adding_bos
 from tokenmill.vocab.base import Base, NewToken
-from tokenmill.vocab.specs import Spec, adding_bos
-
-EXTENSION_FILE = "extension.json"
-
-_OPTIONAL_FILES = (SENTENCEPIECE_FILE, TEMPLATE_FILE, EXTENSION_FILE, "special_tokens_map.json")
 
 
-@contextmanager
-def tokenizer_folder(path: str | Path, *, overwrite: bool) -> Iterator[Path]:
-    """Files of the tokenizer that was there before go, or they would be read with the new one."""
-    with atomic_folder(Path(path), overwrite=overwrite) as folder:
-        yield folder
-        stale = [name for name in _OPTIONAL_FILES if not (folder / name).exists()]
-    for name in stale:
-        Path(path, name).unlink(missing_ok=True)
+def tokenizer_output(path: str | Path, *, overwrite: bool) -> Output:
+    return Output(path, overwrite=overwrite, reserved=DEFINING_FILES)
 
 
 def write_tokenizer(folder: Path, spec: Spec, config: dict[str, Any], model: Any = None) -> None:
@@ -58,7 +53,7 @@ def write_extension(
     if old.prefix_ids == [old.bos_id] and not old.suffix_ids:
         if '"TemplateProcessing"' not in json.dumps(spec.get("post_processor")):
             spec = {**spec, "post_processor": adding_bos(roles["bos_token"], old.prefix_ids[0])}
-    elif old.kind == "sentencepiece":
+    elif JSON_FILE not in old.files:  # the converted form has a BOS that the base was told not to
         spec = {**spec, "post_processor": None}
     write_tokenizer(folder, spec, config, model)
     record = {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from tokenizers import Regex, pre_tokenizers
 
-from tokenmill.errors import TokenmillError
-from tokenmill.tokenizer.splits import ALONE, DIGITS_THEN_GPT2, GPT2, LINE_START, split_stage
-from tokenmill.vocab.specs import Spec, stages_of
+from tokenmill.core.errors import TokenmillError
+from tokenmill.tokenizer.pretokenizers import ALONE, DIGITS_THEN_GPT2, GPT2, LINE_START, split_stage
+from tokenmill.tokenizer.specs import Spec, stages_of
 
 _LINE_END = r"(?![^\r\n])"
 

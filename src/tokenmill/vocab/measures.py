@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.vocab.passages import batches, cut_passages
-from tokenmill.vocab.specs import token_bytes
 
 GENERAL_TEXT_NAME = "Python's language reference"
 
@@ -31,41 +30,21 @@ def saving(tokens: int, baseline: int) -> float:
     return 1 - tokens / baseline if baseline else 0.0
 
 
-class Spelling:
-    """The bytes that each id of a tokenizer stands for."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._added = set(tokenizer.added_tokens)
-        space = tokenizer.token_to_id("Ġ")
-        self._byte_level = space is not None and tokenizer.decode([space]) != "Ġ"
-        self._known: dict[int, bytes] = {}
-
-    def __getitem__(self, token_id: int) -> bytes:
-        if token_id not in self._known:
-            token = self._tokenizer.id_to_token(token_id) or ""
-            literal = token in self._added or self._tokenizer.kind == "nano"
-            self._known[token_id] = (
-                token.encode() if literal else token_bytes(token, byte_level=self._byte_level)
-            )
-        return self._known[token_id]
-
-    def placed(self, ids: NDArray[np.uint32]) -> set[tuple[int, int, bytes]]:
-        """Each token with its id and its offset."""
-        texts = [self[token_id] for token_id in ids.tolist()]
-        ends = np.cumsum([len(text) for text in texts]).tolist()
-        return set(zip(ends, ids.tolist(), texts, strict=True))
+def _placed(tokenizer: Tokenizer, ids: NDArray[np.uint32]) -> set[tuple[int, int, bytes]]:
+    """Where each token ends, with its id and its bytes."""
+    ends, texts = tokenizer.spelling.positions(ids)[1:], tokenizer.spelling.spell(ids)
+    return set(zip(ends.tolist(), ids.tolist(), texts, strict=True))
 
 
 def changed_share(before: Tokenizer, after: Tokenizer, texts: Sequence[str]) -> float | None:
     """The share of `before`'s tokens that `after` lacks at the same place with the same id."""
-    old, new = Spelling(before), Spelling(after)
+    old, new = before.file_kind.spell, after.file_kind.spell
     changed = total = 0
     for batch in batches(texts):
         first, second = before.encode_batch(batch), after.encode_batch(batch)
         total += len(first.ids)
-        same_meaning = all(old[i] == new[i] for i in np.unique(first.ids).tolist())
+        same_meaning = all(old(i) == new(i) for i in np.unique(first.ids).tolist())
         for index in range(len(batch)):
             if not (same_meaning and np.array_equal(first.of(index), second.of(index))):
-                changed += len(old.placed(first.of(index)) - new.placed(second.of(index)))
+                changed += len(_placed(before, first.of(index)) - _placed(after, second.of(index)))
     return changed / total if total else None

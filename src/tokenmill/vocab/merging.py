@@ -1,25 +1,35 @@
-"""`tokenizer merge`: append one SentencePiece model's unseen pieces to another."""
+"""`tokenizer merge`: append one SentencePiece model's unseen tokens to another."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tokenmill.errors import TokenmillError
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import OutputFolder
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.core import local_paths
 from tokenmill.tokenizer.files import SENTENCEPIECE_FILE
-from tokenmill.tokenizer.spm_json import BPE, BYTE, CONTROL, UNKNOWN, parse_model
+from tokenmill.tokenizer.sentencepiece_json import (
+    BPE,
+    BYTE,
+    CONTROL,
+    UNKNOWN,
+    parse_model,
+    sentencepiece_json,
+)
+from tokenmill.tokenizer.specs import load_spec, unreachable_tokens
+from tokenmill.tokenizer.spelling import token_bytes
 from tokenmill.vocab.base import Base, NewToken, append_pieces
 from tokenmill.vocab.checks import check_extension
-from tokenmill.vocab.folder import tokenizer_folder, write_extension
+from tokenmill.vocab.folder import tokenizer_output, write_extension
 from tokenmill.vocab.measures import GENERAL_TEXT_NAME, changed_share, general_text
 from tokenmill.vocab.passages import cut_passages, spread
-from tokenmill.vocab.sentencepiece_json import sentencepiece_json
-from tokenmill.vocab.specs import load_spec, token_bytes, unreachable_tokens
+from tokenmill.vocab.summaries import check_lines, growth_line
 
 
 class MergeSummary(msgspec.Struct):
-    """`changed` is the share of tokens that change in `general_text`."""
+    """What `merge` wrote. `changed` is the share of tokens that change in `general_text`."""
 
     output: str
     base_vocab_size: int
@@ -30,17 +40,37 @@ class MergeSummary(msgspec.Struct):
     changed: float | None
     checked_with: list[str]
 
+    def describe(self) -> str:
+        lines = [growth_line(self.output, self.base_vocab_size, self.new_tokens, self.vocab_size)]
+        if self.unreachable:
+            tokens = " ".join(self.unreachable[:50]) + (" ..." if self.unreachable[50:] else "")
+            lines.append(f"{len(self.unreachable):,} of them can never be produced: {tokens}")
+        return "\n".join(lines + check_lines(self.general_text, self.changed, self.checked_with))
+
 
 def merge(
     base: str | Path | Tokenizer,
     other: str | Path | Tokenizer,
-    output: str | Path,
+    output: OutputFolder,
     *,
     check_transformers: bool = True,
     overwrite: bool = False,
 ) -> MergeSummary:
-    """Append the pieces of `other` that `base` lacks. `extend` saves more, and harms less."""
-    with tokenizer_folder(output, overwrite=overwrite) as folder:
+    """Append one SentencePiece model's unseen tokens to another.
+
+    `extend` saves more, and harms less.
+
+    >>> merge("llama/tokenizer.model", "chinese.model", "out").new_tokens
+
+    Args:
+        base: The tokenizer to add to: a hub name, a folder or a file.
+        other: The model to take tokens from.
+        output: The folder to write.
+        check_transformers: Also read the result back with AutoTokenizer, where it is installed.
+        overwrite: Replace the output of a different run, once the new one is whole.
+    """
+    out = tokenizer_output(output, overwrite=overwrite)
+    with out.open(inputs=local_paths(base, other)):
         first, second = Tokenizer.load(base, "reference"), Tokenizer.load(other)
         kind, donor = _model_of(first).trainer_spec.model_type, _model_of(second)
         if donor.trainer_spec.model_type != kind:
@@ -50,7 +80,7 @@ def merge(
         seen = {piece.piece for piece in model.pieces}
         unseen = [p for p in donor.pieces if p.piece not in seen and p.type not in (UNKNOWN, BYTE)]
         if not unseen:
-            raise TokenmillError(f"{first.name} already has every piece of {second.name}.")
+            raise TokenmillError(f"{first.name} already has every token of {second.name}.")
         append_pieces(model, [piece.piece for piece in unseen])
         for added, piece in zip(model.pieces[opened.size :], unseen, strict=True):
             if piece.type == CONTROL:
@@ -72,11 +102,12 @@ def merge(
             NewToken(new.id_to_token(i), None, [part.id for part in old.model.tokenize(p.piece)])
             for i, p in enumerate(unseen, opened.size)
         ]
-        write_extension(folder, opened, spec, model, tokens)
+        write_extension(out.staged, opened, spec, model, tokens)
         words = [token_bytes(each.token, byte_level=False).decode() for each in tokens]
         probes = [*cut_passages("\n".join(words)), *spread(general_text(), 20)]
-        libraries = check_extension(folder, opened, probes, transformers=check_transformers)
-        merged = Tokenizer.load(folder, "reference")
+        libraries = check_extension(out.staged, opened, probes, transformers=check_transformers)
+        merged = Tokenizer.load(out.staged, "reference")
+        out.publish()
 
     return MergeSummary(
         output=str(output),

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from tokenmill.errors import TokenmillError, require_range
-from tokenmill.sources import Corpus
+from tokenmill.core.errors import TokenmillError, require_range
+from tokenmill.sources.corpus import Corpus
 
 _PASSAGE_LENGTH = 2000
 _LONGEST_LINE = 50_000

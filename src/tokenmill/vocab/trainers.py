@@ -16,14 +16,14 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from tokenmill.errors import TokenmillError, require_choice, require_range
-from tokenmill.progress import warn
+from tokenmill.core.errors import TokenmillError, require_choice, require_range
+from tokenmill.core.progress import warn
 from tokenmill.tokenizer.files import JSON_FILE
-from tokenmill.tokenizer.spm_json import parse_model
+from tokenmill.tokenizer.kinds.nano import NANO_ROLES
+from tokenmill.tokenizer.sentencepiece_json import parse_model, sentencepiece_json
 from tokenmill.vocab.checks import warn_if_files_disagree
 from tokenmill.vocab.folder import write_config, write_tokenizer
 from tokenmill.vocab.passages import batches, spread
-from tokenmill.vocab.sentencepiece_json import sentencepiece_json
 
 _BPE_ROLES = {"eos_token": "<|endoftext|>", "bos_token": "<|bos|>", "pad_token": "<|pad|>"}
 _SENTENCEPIECE_ROLES = {
@@ -32,12 +32,7 @@ _SENTENCEPIECE_ROLES = {
     "eos_token": "</s>",
     "pad_token": "<pad>",
 }
-_NANO_ROLES = {
-    "pad_token": "<|padding|>",
-    "unk_token": "<|unknown|>",
-    "bos_token": "<|bos|>",
-    "eos_token": "<|eos|>",
-}
+_NANO_ROLES = {f"{role}_token": token for role, token in NANO_ROLES.items()}
 _NANO_SPECIALS = [*_NANO_ROLES.values(), "<|instruct_mark|>", "<|response_mark|>", "BD4SUR"]
 
 # SentencePiece drops a line that is too long or holds its reserved U+2585, so lines are cut there.

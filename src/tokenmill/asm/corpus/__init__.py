@@ -1,0 +1,1 @@
+"""From a folder of C to a corpus of listings."""

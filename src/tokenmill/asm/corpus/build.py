@@ -1,0 +1,220 @@
+"""`asm build`: a folder of C becomes a corpus of listings, a file at a time."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from tokenmill.asm.corpus.compiler import LEVELS, Compiler, parse_flags, readable_name
+from tokenmill.asm.corpus.disassemble import require_objdump
+from tokenmill.asm.corpus.programs import require_program, run_program
+from tokenmill.asm.corpus.source_tree import Unit, c_files, find_units
+from tokenmill.core.counts import Counts
+from tokenmill.core.errors import RecordError, TokenmillError, require_choice, require_range
+from tokenmill.core.options import Flag, OutputFile
+from tokenmill.core.progress import Advance
+from tokenmill.runner.executor import ExecutorChoice, Workers
+from tokenmill.runner.job import Job, JobInput
+from tokenmill.runner.output import FileOutput, Output
+from tokenmill.runner.receipts import Runner, Task, TaskFiles
+
+_FAILURES_SHOWN = 20
+
+
+class Failure(msgspec.Struct):
+    """A C file that gave no records, and why."""
+
+    source_file: str
+    reason: str
+    detail: str
+
+
+class BuildSummary(msgspec.Struct):
+    """What `build` wrote. `files` is `compiled` plus `failed`.
+
+    `failures` has the first few, and `failures_file` all.
+    """
+
+    output: str
+    files: int
+    compiled: int
+    failed: int
+    without_functions: int
+    records: int
+    records_with_c: int
+    instructions: int
+    failures: list[Failure]
+    failures_file: str | None
+    files_resumed: int
+
+    def describe(self) -> str:
+        lines = [
+            f"Wrote {self.output}: {self.records:,} records ({self.records_with_c:,} with "
+            f"their C), {self.instructions:,} instructions.",
+            f"Files: {self.files:,} found, {self.compiled:,} compiled "
+            f"({self.without_functions:,} define no function), {self.failed:,} failed.",
+        ]
+        if self.files_resumed:
+            lines.append(f"An earlier run had done {self.files_resumed:,} of them.")
+        lines += (f"  {each.source_file} {each.reason}: {each.detail}" for each in self.failures)
+        if self.failures_file:
+            lines.append(f"All failures are listed in {self.failures_file}.")
+        return "\n".join(lines)
+
+
+class _Found(Counts):
+    without_functions: int = 0
+    records: int = 0
+    records_with_c: int = 0
+    instructions: int = 0
+
+
+class _Compiled(msgspec.Struct):
+    found: _Found
+    failure: Failure | None = None
+
+
+class _Asked(msgspec.Struct):
+    """What decides a file's records, besides its text. The programs are there by their versions."""
+
+    cflags: list[str]
+    opt: list[str]
+    func0: bool
+    timeout: float
+    compiler: tuple[str, str]
+
+
+class _Compile(msgspec.Struct):
+    compiler: Compiler
+    root: Path
+
+    def __call__(self, unit: Unit, files: TaskFiles, advance: Advance) -> _Compiled:
+        try:
+            functions, failure = self.compiler.functions(self.root, unit.name), None
+        except RecordError as error:
+            functions, failure = [], Failure(readable_name(unit.name), error.reason, error.detail)
+        unit.require_unchanged()
+        with files.create("records") as file:
+            file.write(msgspec.json.Encoder().encode_lines(functions))
+        advance(1)
+        found = _Found(
+            without_functions=int(not functions and not failure),
+            records=len(functions),
+            records_with_c=sum(function.c is not None for function in functions),
+            instructions=sum(function.asm.count("\n") - 1 for function in functions),
+        )
+        return _Compiled(found, failure)
+
+
+def build(
+    root: str | Path,
+    output: OutputFile,
+    *,
+    cflags: Annotated[str, Flag("FLAGS")] = "",
+    compiler: str = "gcc",
+    opt: Annotated[Sequence[str] | None, Flag("LEVELS")] = None,
+    only: Annotated[Sequence[str] | None, Flag("GLOB")] = None,
+    func0: bool = False,
+    timeout: float = 60,
+    workers: int | None = None,
+    executor: ExecutorChoice = "local",
+    overwrite: bool = False,
+) -> BuildSummary:
+    """Compile and disassemble each C file of a folder: a JSON line for each function and level.
+
+    The same call again resumes, or does nothing if it finished. With `overwrite`, a file is
+    compiled again only if it, or something that it includes, has changed.
+
+    >>> build("newlib", "asm.jsonl", cflags="-I libc/include", func0=True).records
+
+    Args:
+        root: A folder with C files, at any depth.
+        output: The file to write.
+        cflags: Flags for the compiler. Include folders may be relative to `root`.
+        compiler: gcc, clang or a path.
+        opt: Levels of optimisation. Default: O0,O1,O2,O3.
+        only: Compile only the files or folders under `root` that match these patterns.
+        func0: Rename each function to func0, in its listing and its C.
+        timeout: Seconds for one compilation.
+        workers: Processes. Default: one for each core.
+        executor: Where the work runs.
+        overwrite: Replace the output of a different run, once the new one is whole.
+    """
+    out, pool = FileOutput(output, overwrite=overwrite), Workers(workers, executor)
+    root = Path(root).resolve()
+    if not root.is_dir():
+        raise TokenmillError(f"{root} is not a folder. Give the folder that holds the C files.")
+    require_range("--timeout", timeout, 0.001, 86_400)
+    require_program(compiler, "Install it (on Debian: apt install gcc), or pass --compiler.")
+    require_objdump()
+    toolchain = Compiler(compiler, parse_flags(cflags, root), _levels(opt), func0, timeout)
+    toolchain.check()
+    names = c_files(root, [only] if isinstance(only, str) else only or [])
+    units = find_units(root, names, toolchain, pool.cores)
+    flags = [flag.removeprefix(str(root)) for flag in toolchain.flags]
+    versions = _version(compiler), _version("objdump")
+    asked = _Asked(flags, toolchain.levels, bool(func0), float(timeout), versions)
+    inputs = [JobInput(name := readable_name(unit.name), name, 0, unit.version) for unit in units]
+    job, listing = Job.of("asm build", asked, inputs=inputs), f"{out.path.stem}.failed.jsonl"
+    with out.open(job, {path for unit in units for path, _ in unit.reads}):
+        if out.finished:
+            summary = msgspec.convert(out.finished.result, BuildSummary)
+            return msgspec.structs.replace(summary, files_resumed=len(names))
+        tasks = [
+            Task(job.task_key(asked, each), 1, unit)
+            for each, unit in zip(inputs, units, strict=True)
+        ]
+        runner = Runner[_Compiled](out, tasks, _Compiled)
+        runner.run(_Compile(toolchain, root), "Compiling", "files", pool)
+        for unit in units:
+            unit.require_unchanged()
+        receipts = runner.receipts()
+        found = _Found.total(receipt.result.found for receipt in receipts)
+        failures = [each.result.failure for each in receipts if each.result.failure]
+        if not found.records:
+            raise _nothing_found(out, listing, failures, len(names))
+        if failures:
+            (out.staged / listing).write_bytes(msgspec.json.Encoder().encode_lines(failures))
+        runner.join(receipts, "records", out.path.name)
+        summary = BuildSummary(
+            output=str(out.path),
+            files=len(names),
+            compiled=len(names) - len(failures),
+            failed=len(failures),
+            failures=failures[:_FAILURES_SHOWN],
+            failures_file=str(out.final_path(listing)) if failures else None,
+            files_resumed=runner.reused,
+            **msgspec.structs.asdict(found),
+        )
+        out.publish(summary, receipts)
+    return summary
+
+
+def _nothing_found(
+    output: Output, listing: str, failures: list[Failure], files: int
+) -> TokenmillError:
+    if not failures:
+        return TokenmillError(
+            "None of the C files defines a function, so there is nothing to write."
+        )
+    first, kept = failures[0], output.kept / "failures"
+    kept.write_bytes(msgspec.json.Encoder().encode_lines(failures))
+    return TokenmillError(
+        f"{len(failures):,} of {files:,} files failed, and no function was found. The first: "
+        f"{first.source_file} {first.reason} ({first.detail}). "
+        f"All are in {output.show(listing, kept)}. "
+        "Pass include folders and definitions with --cflags, or more time with --timeout."
+    )
+
+
+def _levels(opt: Sequence[str] | None) -> list[str]:
+    words = (opt if isinstance(opt, str) else ",".join(opt or LEVELS)).split(",")
+    levels = {"O" + word.strip().lstrip("-Oo") for word in words}
+    for level in levels:
+        require_choice("--opt", level, (*LEVELS, "Os"))
+    return sorted(levels)
+
+
+def _version(program: str) -> str:
+    return run_program([program, "--version"], timeout=60, failure="no version").partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Turn listings into C with a model, and score the C."""

@@ -1,0 +1,132 @@
+"""The Jinja environment that transformers renders chat templates in, with quicker look-ups.
+
+Every use of a private part of Jinja is in this file.
+"""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from tokenmill.core.errors import TokenmillError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_FACTS = frozenset(("index", "index0", "first", "last", "length", "previtem", "nextitem"))
+_TEXT_METHODS = frozenset(
+    ("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace", "lower", "upper")
+)
+
+
+class _Generation(Extension):
+    """Accepts transformers' generation tags. The mask never depends on them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body).set_lineno(line)
+
+
+class TemplateNamespace(Namespace):
+    """Keeps its values as plain attributes; Jinja's own reaches them through Python code."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *values: Any, **named: Any) -> None:
+        for name, value in dict(*values, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name[:1] == "_":
+            raise SecurityError(f"a namespace cannot hold {name!r}")
+        self.__dict__[name] = value
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Answers at once for what the sandbox always allows, and asks the sandbox about the rest."""
+
+    def __init__(self, now: datetime) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        self.filters["tojson"] = _to_json
+        self.globals.update(
+            raise_exception=_raise_exception,
+            strftime_now=lambda format: now.strftime(format),
+            namespace=TemplateNamespace,
+        )
+
+    def renderer(self, source: str, variables: dict[str, Any]) -> Callable[..., str]:
+        """Return a function from further variables, by keyword, to the rendered text."""
+        try:
+            template = self.from_string(self.parse(source))
+        except TemplateSyntaxError as error:
+            raise TokenmillError(
+                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+        constants = {**self.globals, **variables}
+
+        def render(**given: Any) -> str:
+            # Template.render merges its globals anew each time, which costs as much as a turn.
+            context = Context(self, constants | given, None, template.blocks)
+            return "".join(template.root_render_func(context))
+
+        return render
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict:
+            if attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
+        elif kind is TemplateNamespace:
+            if attribute in obj.__dict__:
+                return obj.__dict__[attribute]
+        elif (kind is LoopContext and attribute in _LOOP_FACTS) or (
+            kind is str and attribute in _TEXT_METHODS
+        ):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if obj is TemplateNamespace or (
+            type(obj) is BuiltinMethodType and type(obj.__self__) is str
+        ):
+            return obj(*args, **own_keywords(kwargs))
+        return super().call(context, obj, *args, **kwargs)
+
+
+def own_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that a template gave in a call, without those that Jinja adds."""
+    return {key: v for key, v in keywords.items() if key not in ("_loop_vars", "_block_vars")}
+
+
+def takes_context(function: Callable[..., Any]) -> bool:
+    """Whether Jinja hands a filter its context or its environment before the value."""
+    return hasattr(function, "jinja_pass_arg")
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's filter, this leaves HTML characters alone and keys in their order."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

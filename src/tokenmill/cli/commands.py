@@ -1,0 +1,33 @@
+"""The table of commands. A command's module is imported only when it is run or asked about."""
+
+GROUPS = {
+    "": "Turn raw text into training-ready tokens, and fit tokenizers and models to a domain.",
+    "tokenizer": "Train, merge, extend and compare tokenizers.",
+    "asm": "Build a corpus of assembly from C.",
+    "model": "Fit a model to a tokenizer, train it, merge it and measure it.",
+    "decompile": "Turn assembly into C with a model, and score the C.",
+}
+
+# The words that are typed, the function under `tokenmill`, and the line in the list of commands.
+COMMANDS = {
+    "pretrain": ("text.pretrain:pretrain", "Tokenize, shuffle and pack text into rows."),
+    "sft": ("chat.sft:sft", "Turn conversations into rows with loss masks."),
+    "split": ("text.split:split", "Cut long documents to a token limit."),
+    "inspect": ("dataset.inspection:inspect", "Show a dataset, or one row with its mask."),
+    "verify": ("dataset.verify:verify", "Check that a dataset is whole."),
+    "repack": ("dataset.repack:repack", "Give a dataset a new row length, packing or shuffle."),
+    "mix": ("dataset.mix:mix", "Blend datasets by share of tokens."),
+    "export": ("exporters.export:export", "Write a dataset in another trainer's format."),
+    "tokenizer train": ("vocab.training:train", "Train a new tokenizer."),
+    "tokenizer merge": ("vocab.merging:merge", "Append one SentencePiece model to another."),
+    "tokenizer extend": ("vocab.extension:extend", "Add tokens for a domain or a language."),
+    "tokenizer compare": ("vocab.comparison:compare", "Put tokenizers side by side on a corpus."),
+    "asm build": ("asm.corpus.build:build", "Compile and disassemble a folder of C."),
+    "asm lines": ("asm.corpus.lines:lines", "Write one instruction a line."),
+    "model resize": ("model.resizing:resize", "Give a model rows for a tokenizer's new tokens."),
+    "model train": ("model.training:train", "Train a model on a dataset."),
+    "model merge": ("model.merging:merge", "Fold an adapter into its base."),
+    "model eval": ("model.evaluation:evaluate", "Measure bits per byte on a text."),
+    "decompile run": ("asm.decompilation.run:decompile", "Have a model decompile each function."),
+    "decompile score": ("asm.decompilation.score:score", "Compile and test each answer."),
+}

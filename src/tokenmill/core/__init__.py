@@ -1,0 +1,1 @@
+"""What every package uses: errors, hashing, progress, and plain views."""

@@ -1,0 +1,66 @@
+"""The errors that a user can act on, and the checks that raise them."""
+
+import importlib.util
+import operator
+from collections.abc import Collection
+from typing import SupportsIndex
+
+
+class TokenmillError(Exception):
+    """A mistake in the input or the options. The message names the cause and the fix."""
+
+
+class RecordError(TokenmillError):
+    """One record is unusable; the run lists it and goes on.
+
+    `reason` is a short fixed phrase that summaries count by; `detail` is about this record.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+class TransientError(TokenmillError):
+    """The machine or the network failed, not the input: the same command may yet finish."""
+
+
+class WorkerDied(TransientError):
+    """A task killed every worker that it was given to."""
+
+    def __str__(self) -> str:
+        return (
+            f"A worker died {self.args[0]} times on one task, most likely for lack of memory. "
+            "Run the same command with fewer --workers; finished work is kept."
+        )
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise TokenmillError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require_range(option: str, value: float, least: float, most: float | None = None) -> None:
+    if not (value >= least and (most is None or value <= most)):
+        wanted = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise TokenmillError(f"{option} must be {wanted}, not {value}.")
+
+
+def whole_number(option: str, value: SupportsIndex) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TokenmillError(f"{option} must be a whole number, not {value!r}.") from None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    if missing:
+        raise TokenmillError(
+            f"This needs the '{extra}' extra ({', '.join(missing)} not found). "
+            f"In tokenmill's source folder, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,1 @@
+"""The dataset format: write, index, pack, read, load, derive, verify and inspect."""

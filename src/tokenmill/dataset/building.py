@@ -1,0 +1,200 @@
+"""What `pretrain` and `sft` share: all of a dataset's making but turning records into ids.
+
+1. Workers write each shard's ids and its table of documents.
+2. The driver reads the tables, and never a token. It drops duplicates, and sends each document to
+   train or validation by its group's hash.
+3. It shuffles and packs each split, and writes the manifest.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic
+
+import msgspec
+import numpy as np
+
+from tokenmill.core.errors import require_range, whole_number
+from tokenmill.core.hashing import FileInfo, checked_file
+from tokenmill.dataset.conversion import (
+    stored_counts,
+    stored_engine,
+    stored_job,
+    stored_parts,
+    stored_reading,
+)
+from tokenmill.dataset.duplicates import document_tables, list_duplicates
+from tokenmill.dataset.encoding import EncoderOptions, Notes, WriteShard, Written
+from tokenmill.dataset.holdout import held_out
+from tokenmill.dataset.indexing import LONGEST_ROW, SplitIndexer
+from tokenmill.dataset.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, Origin, ShardInfo
+from tokenmill.dataset.output import DatasetOutput
+from tokenmill.dataset.shards import ShardedRun, tokenizing_job
+from tokenmill.dataset.summary import DatasetSummary, summarise, warn_of_empty_splits
+from tokenmill.dataset.tables import DOCUMENT, Table, id_dtype, read_chunks, shard_file, whole_spans
+from tokenmill.runner.executor import Workers
+from tokenmill.runner.job import Job
+from tokenmill.sources.find import Inputs, versioned_files
+from tokenmill.sources.input_file import InputFile
+from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.records import RecordCounts, read_rejections
+from tokenmill.sources.rules import RejectionRules
+from tokenmill.tokenizer import Tokenizer
+
+
+class RowOptions(msgspec.Struct, frozen=True):
+    """How documents are divided and laid out in rows. A change here tokenizes nothing."""
+
+    seq_len: int
+    pack: str
+    seed: int
+    val: float
+    val_seed: int
+    dedup: bool
+
+    def __post_init__(self) -> None:
+        for name in ("seq_len", "seed", "val_seed"):
+            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
+        require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
+        require_range("--val", self.val, 0, 1)
+
+
+class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
+    """One run of `pretrain` or `sft`. `advise` words the fix for a run that rejects too much."""
+
+    command: str
+    output: DatasetOutput
+    tokenizer: Tokenizer
+    encoding: EncoderOptions[Notes]
+    rows: RowOptions
+    reading: ReadOptions
+    rules: RejectionRules
+    workers: Workers
+    advise: Callable[[RecordCounts, Notes], str] = lambda counts, notes: ""
+
+    def run(self, inputs: Inputs) -> tuple[DatasetSummary, Notes]:
+        with versioned_files(inputs, self.output, self.reading) as files:
+            return self._build(files)
+
+    def _build(self, files: list[InputFile]) -> tuple[DatasetSummary, Notes]:
+        output, reading, notes_type = self.output, self.reading, type(self.encoding.new_notes())
+        job = tokenizing_job(self.command, self.tokenizer, files, reading, self.encoding, self.rows)
+        with output.open(job, [file.location for file in files]):
+            if output.finished:
+                summary = summarise(output.path, output.manifest, reused=True)
+                notes = msgspec.convert(summary.counters, notes_type)
+                listing, advice = output.path / REJECTED_FILE, self.advise(summary.records, notes)
+                self.rules.enforce(summary.records, read_rejections(listing), listing, advice)
+                return summary, notes
+            work, made_type = WriteShard(self.encoding), Written[notes_type]  # type: ignore[valid-type]
+            run = ShardedRun(output, job, work, made_type, files, reading)
+            run.run(self.tokenizer, self.workers, "Tokenizing", strict=self.rules.strict)
+            notes = notes_type.total(receipt.result.made.notes for receipt in run.receipts)
+            manifest = self._describe(job, run, notes)
+            _stage_shards(output, run)
+            self._index(manifest, run, notes)
+            for name, content in self.tokenizer.files.items():
+                with checked_file(
+                    output.staged, f"{TOKENIZER_FOLDER}/{name}", output.files
+                ) as file:
+                    file.write(content)
+            manifest.receipts = run.receipts
+            output.publish_dataset(manifest)
+        summary = summarise(output.path, manifest, resumed_shards=run.runner.reused)
+        warn_of_empty_splits(summary, self.rows.val)
+        return summary, notes
+
+    def _describe(self, job: Job, run: ShardedRun[Written[Notes]], notes: Notes) -> Manifest:
+        written = [receipt.result.made for receipt in run.receipts]
+        origin = Origin(stored_job(job), stored_reading(self.reading), self.tokenizer.name)
+        return Manifest(
+            job=origin.job,
+            seq_len=self.rows.seq_len,
+            pack=self.rows.pack,
+            seed=self.rows.seed,
+            dtype=id_dtype(written[0].vocab_size),
+            vocab_size=written[0].vocab_size,
+            pad_id=written[0].pad_id,
+            eos_id=written[0].eos_id,
+            tokenizer_name=origin.tokenizer_name,
+            records=stored_counts(run.counts),
+            engine=stored_engine(run.engine),
+            counters=notes.shown(),
+            origins=[origin],
+            shards=[
+                ShardInfo(
+                    0,
+                    stored_parts(parts),
+                    before,
+                    made.documents,
+                    made.tokens,
+                    self.encoding.masked,
+                )
+                for parts, before, made in zip(run.shards, run.lines_before, written, strict=True)
+            ],
+            files={},
+        )
+
+    def _index(self, manifest: Manifest, run: ShardedRun[Written[Notes]], notes: Notes) -> None:
+        output, counts = self.output, run.counts
+        with checked_file(output.staged, REJECTED_FILE, output.files) as listing:
+            run.list_rejections(listing, REJECTED_FILE)
+            dropped: Iterator[Table] = iter([])
+            if self.rows.dedup:
+                dropped = list_duplicates(
+                    output.staged, manifest, output.scratch(), counts, listing.write
+                )
+            indexers = _divide(output, manifest, self.rows, dropped)
+        run.enforce(self.rules, counts, REJECTED_FILE, self.advise(counts, notes))
+        manifest.records = stored_counts(counts)
+        for indexer in indexers:
+            indexer.write()
+
+
+def _stage_shards(output: DatasetOutput, run: ShardedRun[Any]) -> None:
+    """Number the shards' files. A table is written anew if its input files have other indices."""
+    for number, (shard, receipt) in enumerate(zip(run.shards, run.receipts, strict=True)):
+        shift = shard[0].file - receipt.result.first_file
+        for suffix in sorted(receipt.files.keys() - {"rejected"}):
+            name, extent = shard_file(number, suffix), receipt.files[suffix]
+            if suffix == "docs" and shift and extent.size:
+                with checked_file(output.staged, name, {}) as file:
+                    extent = run.runner.append(
+                        file, name, _shifted(output.root / extent.name, shift)
+                    )
+            else:
+                extent = run.runner.adopt(extent, name)
+            receipt.files[suffix], output.files[name] = (
+                extent,
+                FileInfo(extent.size, extent.checksum),
+            )
+        receipt.result.first_file = shard[0].file
+
+
+def _shifted(documents: Path, shift: int) -> Iterator[bytes]:
+    for table in read_chunks(documents, DOCUMENT):
+        table["file"] = table["file"].astype(np.int64) + shift
+        yield table.tobytes()
+
+
+def _divide(
+    output: DatasetOutput, manifest: Manifest, rows: RowOptions, dropped: Iterator[Table]
+) -> list[SplitIndexer]:
+    """Send each document to its split, but for those whose ordinals `dropped` gives in order."""
+    total = sum(shard.documents for shard in manifest.shards)
+    train = SplitIndexer(output, manifest, "train", total)
+    val = SplitIndexer(output, manifest, "val", total)
+    ordinal, ahead = 0, np.empty(0, np.uint64)
+    for shard, first, table in document_tables(output.staged, manifest):
+        end = ordinal + len(table)
+        while (not len(ahead) or ahead[-1] < end) and (more := next(dropped, None)) is not None:
+            ahead = np.append(ahead, more)
+        kept = np.ones(len(table), np.bool_)
+        kept[ahead[ahead < end] - ordinal] = False
+        ordinal, ahead = end, ahead[ahead >= end]
+        is_val, spans = (
+            held_out(table["group"], rows.val, rows.val_seed),
+            whole_spans(table, shard, first),
+        )
+        for indexer, chosen in ((train, kept & ~is_val), (val, kept & is_val)):
+            indexer.add(spans.compress(chosen), int(table["trained"][chosen].sum()))
+    return [train, val]

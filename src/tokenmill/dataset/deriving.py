@@ -1,0 +1,144 @@
+"""What `repack` and `mix` share: a new index over the shards of finished datasets."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, get_args
+
+import msgspec
+import numpy as np
+
+from tokenmill.core.atomic import link_or_copy
+from tokenmill.core.errors import TokenmillError, require_choice, require_range, whole_number
+from tokenmill.core.hashing import FileInfo, checked_file, read_blocks
+from tokenmill.dataset.conversion import (
+    live_counts,
+    live_engine,
+    stored_counts,
+    stored_engine,
+    stored_job,
+)
+from tokenmill.dataset.indexing import LONGEST_ROW
+from tokenmill.dataset.manifest import REJECTED_FILE, SPLITS, TOKENIZER_FOLDER, Manifest, StoredJob
+from tokenmill.dataset.output import DatasetOutput
+from tokenmill.dataset.reader import Dataset
+from tokenmill.dataset.summary import DatasetSummary, summarise
+from tokenmill.runner.job import Job
+from tokenmill.sources.records import RecordCounts
+from tokenmill.tokenizer.report import EngineReport
+
+Packing = Literal["concat", "best-fit", "none"]
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How documents are shuffled and laid out in rows."""
+
+    seq_len: int
+    pack: str
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name in ("seq_len", "seed"):
+            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
+        require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
+        require_choice("--pack", self.pack, get_args(Packing))
+
+
+def derive(
+    command: str,
+    sources: list[Dataset],
+    output: DatasetOutput,
+    layout: Layout,
+    write_splits: Callable[[Manifest], None],
+    *options: object,
+) -> DatasetSummary:
+    """Make a dataset of the sources' shards. `options` are structs that `write_splits` goes by."""
+    inputs = [source.as_input() for source in sources]
+    job = Job.of(
+        command, *options, layout, tokenizer=sources[0].manifest.job.tokenizer, inputs=inputs
+    )
+    with output.open(job, [source.folder for source in sources]):
+        if output.finished:
+            return summarise(output.path, output.manifest, reused=True)
+        for source in sources:
+            source.require_whole()
+            if source.manifest.masked:
+                _check_conversations(source, layout.seq_len, layout.pack)
+        manifest = _adopt_shards(job, layout, sources, output)
+        write_splits(manifest)
+        for source in sources:
+            source.require_unchanged()
+        output.publish_dataset(manifest)
+    return summarise(output.path, manifest)
+
+
+def _check_conversations(source: Dataset, seq_len: int, pack: str) -> None:
+    if pack == "concat":
+        raise TokenmillError(
+            f"--pack concat would cut the conversations of {source.folder}. Use --pack best-fit."
+        )
+    masked = np.array([shard.masked for shard in source.manifest.shards])
+    longest = max(
+        int(spans["length"][masked[spans["shard"]]].max(initial=0))
+        for split in SPLITS
+        for spans in Dataset(source.folder, split).document_spans()
+    )
+    if longest > seq_len:
+        raise TokenmillError(
+            f"{source.folder} has a conversation of {longest:,} tokens, and none is ever cut in "
+            f"two. Use --seq-len {longest} or more, or run sft again with the shorter length."
+        )
+
+
+def _adopt_shards(
+    job: Job, layout: Layout, sources: list[Dataset], output: DatasetOutput
+) -> Manifest:
+    """Stage the sources' shards, in order, and describe them. The splits are still to write."""
+    manifests = [source.manifest for source in sources]
+    manifest = msgspec.structs.replace(
+        manifests[0],
+        job=stored_job(job),
+        seq_len=layout.seq_len,
+        pack=layout.pack,
+        seed=layout.seed,
+        records=stored_counts(RecordCounts.total(live_counts(each.records) for each in manifests)),
+        engine=stored_engine(EngineReport.total([live_engine(each.engine) for each in manifests])),
+        counters=manifests[0].counters if len(sources) == 1 else {},
+        splits={},
+        origins=[],
+        shards=[],
+        receipts=[],
+    )
+
+    def stage(
+        source: Dataset, name: str, renamed: str, how: Callable[[Path, Path], object]
+    ) -> None:
+        (output.staged / renamed).parent.mkdir(parents=True, exist_ok=True)
+        how(source.folder / name, output.staged / renamed)
+        info = source.manifest.files[name]
+        output.files[renamed] = FileInfo(info.size, info.checksum)
+
+    for source in sources:
+        for number, shard in enumerate(source.manifest.shards):
+            for names in zip(shard.files(number), shard.files(len(manifest.shards)), strict=True):
+                stage(source, *names, link_or_copy)  # a hard link outlives its source
+            origin = len(manifest.origins) + shard.origin
+            manifest.shards.append(msgspec.structs.replace(shard, origin=origin))
+        manifest.origins += source.manifest.origins
+        # Tokenizers with one vocabulary may still differ, and `verify` needs each origin's own.
+        own = tokenizer_folder(manifest, source.manifest.job)
+        for name in source.manifest.files:
+            renamed = name.replace(f"{TOKENIZER_FOLDER}/", f"{own}/")
+            if name.startswith(TOKENIZER_FOLDER) and renamed not in output.files:
+                stage(source, name, renamed, shutil.copyfile)
+    with checked_file(output.staged, REJECTED_FILE, output.files) as listing:
+        for source in sources:
+            for block in read_blocks(source.folder / REJECTED_FILE):
+                listing.write(block)
+    return manifest
+
+
+def tokenizer_folder(manifest: Manifest, origin: StoredJob) -> str:
+    """Where a dataset keeps the tokenizer that one of its origins used."""
+    same = origin.tokenizer == manifest.job.tokenizer
+    return TOKENIZER_FOLDER if same else f"{TOKENIZER_FOLDER}-{origin.tokenizer}"

@@ -1,0 +1,66 @@
+"""Find the records whose content an earlier record has."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokenmill.dataset.buckets import Buckets
+from tokenmill.dataset.manifest import Manifest
+from tokenmill.dataset.tables import DOCUMENT, Table, read_chunks, shard_file
+from tokenmill.sources.records import RecordCounts, Rejection
+from tokenmill.sources.rules import DUPLICATE
+
+_PLACE = np.dtype([("file", "<u4"), ("line", "<u8")])
+_SIGHTING = np.dtype(
+    [("key", "<u8"), ("key2", "<u8"), ("ordinal", "<u8"), ("sample", "<u4"), ("place", _PLACE)]
+)
+_REPEAT = np.dtype([("key", "<u8"), ("sample", "<u4"), ("place", _PLACE), ("first", _PLACE)])
+
+
+def document_tables(folder: Path, manifest: Manifest) -> Iterator[tuple[int, int, Table]]:
+    """Every document's entry, in chunks: the shard, the index of the chunk's first, the chunk."""
+    for shard in range(len(manifest.shards)):
+        first = 0
+        for table in read_chunks(folder / shard_file(shard, "docs"), DOCUMENT):
+            yield shard, first, table
+            first += len(table)
+
+
+def list_duplicates(
+    folder: Path,
+    manifest: Manifest,
+    scratch: Path,
+    counts: RecordCounts,
+    write: Callable[[bytes], object],
+) -> Iterator[Table]:
+    """Yield the duplicates' ordinals in rising order, listing and counting each as rejected."""
+    total = sum(shard.documents for shard in manifest.shards)
+    sightings, repeats = Buckets(scratch, total), Buckets(scratch, total, key_limit=total + 1)
+    ordinal = 0
+    for shard, _, table in document_tables(folder, manifest):
+        entries = np.empty(len(table), _SIGHTING)
+        entries["key"], entries["key2"] = table["content"].T
+        entries["ordinal"] = np.arange(ordinal, ordinal := ordinal + len(table))
+        entries["sample"], entries["place"]["file"] = table["sample"], table["file"]
+        entries["place"]["line"] = table["line"] + manifest.shards[shard].lines_before
+        sightings.add(entries)
+    for entries, firsts in sightings.with_firsts():
+        # The samples of one record share its content, and are no duplicates of each other.
+        repeated = entries["ordinal"] - entries["sample"] != firsts["ordinal"]
+        found = np.empty(int(repeated.sum()), _REPEAT)
+        found["key"], found["sample"] = entries["ordinal"][repeated], entries["sample"][repeated]
+        found["place"], found["first"] = entries["place"][repeated], firsts["place"][repeated]
+        repeats.add(found)
+
+    names = [file.name for file in manifest.job.inputs]
+    for found in repeats.sorted():
+        records = found[found["sample"] == 0].tolist()
+        rejections = [
+            Rejection(names[file], line, DUPLICATE, f"first at {names[first]}, line {first_line}")
+            for _, _, (file, line), (first, first_line) in records
+        ]
+        write(msgspec.json.Encoder().encode_lines(rejections))
+        counts.reject(DUPLICATE, len(rejections))
+        yield found["key"]

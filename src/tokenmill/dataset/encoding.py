@@ -1,0 +1,75 @@
+"""A job's encoder, which turns records into documents, and the work of writing them as a shard."""
+
+from collections.abc import Callable
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+import msgspec
+
+from tokenmill.core.counts import Counts
+from tokenmill.core.errors import RecordError
+from tokenmill.dataset.tables import id_dtype
+from tokenmill.dataset.writer import Documents, ShardWriter
+from tokenmill.runner.receipts import TaskFiles
+from tokenmill.sources.reader import ShardReader
+from tokenmill.sources.records import Record
+from tokenmill.tokenizer import Tokenizer
+
+Reject = Callable[[Record, RecordError], None]
+Notes = TypeVar("Notes", bound=Counts)
+Notes_contra = TypeVar("Notes_contra", bound=Counts, contravariant=True)
+
+
+class Encoder(Protocol[Notes_contra]):
+    eos_id: int | None
+
+    def __call__(self, records: list[Record], reject: Reject, notes: Notes_contra) -> Documents:
+        """Every record gives at least one document, in order, or goes to `reject`."""
+
+
+class EncoderOptions(Protocol[Notes]):
+    """All that decides a record's ids, as a struct of parameters of the job's function.
+
+    The manifest stores them, which is how `verify` makes the same encoder again.
+    """
+
+    masked: ClassVar[bool]
+
+    @property
+    def parse_special(self) -> bool: ...
+
+    def new_notes(self) -> Notes:
+        """Empty counts of what the job's summary tells of."""
+
+    def encoder(self, tokenizer: Tokenizer) -> Encoder[Notes]: ...
+
+
+class Written(msgspec.Struct, Generic[Notes]):
+    """One shard. The tokenizer's facts travel with it, so that the driver need not load a model."""
+
+    documents: int
+    tokens: int
+    vocab_size: int
+    pad_id: int
+    eos_id: int | None
+    notes: Notes
+
+
+class WriteShard(msgspec.Struct, Generic[Notes]):
+    options: EncoderOptions[Notes]
+
+    @property
+    def parse_special(self) -> bool:
+        return self.options.parse_special
+
+    def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], Written[Notes]]:
+        encoder, size = self.options.encoder(tokenizer), tokenizer.vocab_size
+        pad_id = next(i for i in (tokenizer.pad_id, encoder.eos_id, 0) if i is not None)
+
+        def write(reader: ShardReader, files: TaskFiles) -> Written[Notes]:
+            notes = self.options.new_notes()
+            with ShardWriter(files, id_dtype(size), masked=self.options.masked) as writer:
+                for records in reader.batches():
+                    writer.add(encoder(records, reader.reject, notes))
+            return Written(writer.documents, writer.tokens, size, pad_id, encoder.eos_id, notes)
+
+        return write

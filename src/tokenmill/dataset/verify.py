@@ -1,0 +1,189 @@
+"""`tokenmill verify`: check a dataset's files and, if asked, its every id."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.core.lazy import resolve
+from tokenmill.core.options import DatasetFolder
+from tokenmill.core.progress import progress
+from tokenmill.dataset.conversion import live_job, live_parts, live_reading
+from tokenmill.dataset.deriving import tokenizer_folder
+from tokenmill.dataset.encoding import WriteShard
+from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, StoredInput, read_manifest
+from tokenmill.dataset.mapping import map_table
+from tokenmill.dataset.reader import Dataset, open_dataset
+from tokenmill.dataset.shards import ShardedRun
+from tokenmill.dataset.tables import DOCUMENT, ROW_END, SPAN, read_chunks, shard_file
+from tokenmill.runner.executor import Workers
+from tokenmill.runner.output import Output
+from tokenmill.runner.receipts import TaskFiles
+from tokenmill.sources.find import find_files
+from tokenmill.sources.input_file import InputFile
+from tokenmill.sources.reader import ShardReader
+from tokenmill.tokenizer import Tokenizer
+
+# By name, since these packages build on this one.
+_ENCODER_OPTIONS = {"pretrain": "text.encoder:TextOptions", "sft": "chat.encoder:ChatOptions"}
+_MOST_NAMED = 10
+
+
+class Verified(msgspec.Struct):
+    """A dataset that is whole. `retokenized` counts the documents that were encoded again."""
+
+    dataset: str
+    files: int
+    bytes: int
+    documents: int
+    tokens: int
+    retokenized: int
+
+    def describe(self) -> str:
+        line = (
+            f"{self.dataset} is whole: {self.files:,} files, {self.bytes:,} bytes, "
+            f"{self.documents:,} documents, {self.tokens:,} tokens."
+        )
+        return f"{line} Every document has the reference's ids." if self.retokenized else line
+
+
+def verify(
+    dataset: DatasetFolder, *, retokenize: bool = False, workers: int | None = None
+) -> Verified:
+    """Check that a dataset is as it was written. If it is not, the error names the file.
+
+    >>> verify("out", retokenize=True).documents
+
+    Args:
+        dataset: A tokenmill dataset.
+        retokenize: Read the input again, and compare every document with the reference's ids.
+        workers: Processes. Default: one for each core.
+    """
+    folder = Path(dataset)
+    manifest = read_manifest(folder)
+    size = sum(info.size for info in manifest.files.values())
+    damages: list[str] = []
+    with progress("Checking", size) as advance:
+        for name, info in manifest.files.items():
+            damages += filter(None, [info.damage(folder / name)])
+            advance(info.size)
+    if damages := damages or _miscounts(folder, manifest):
+        more = f", and {len(damages) - _MOST_NAMED} more" if len(damages) > _MOST_NAMED else ""
+        raise TokenmillError(
+            f"The dataset is damaged: {'; '.join(damages[:_MOST_NAMED])}{more}. "
+            "Copy or build it again."
+        )
+    documents = sum(shard.documents for shard in manifest.shards)
+    if retokenize:
+        for origin in range(len(manifest.origins)):
+            _retokenize(open_dataset(folder), origin, Workers(workers))
+    tokens = sum(shard.tokens for shard in manifest.shards)
+    return Verified(
+        str(folder), len(manifest.files), size, documents, tokens, documents * retokenize
+    )
+
+
+def _miscounts(folder: Path, manifest: Manifest) -> list[str]:
+    """Count the tables' contents afresh, and name those that the manifest has otherwise."""
+    with (folder / REJECTED_FILE).open("rb") as lines:
+        agrees = {REJECTED_FILE: sum(1 for _ in lines) == manifest.records.rejected}
+    for split, info in manifest.splits.items():
+        for name in (f"{split}.order", f"{split}.spans"):
+            chunks = read_chunks(folder / name, SPAN)
+            agrees[name] = sum(int(spans["length"].sum()) for spans in chunks) == info.tokens
+        rows, fits = 0, True
+        with (folder / f"{split}.spans").open("rb") as spans:
+            first = 0
+            for ends in read_chunks(folder / f"{split}.rows", ROW_END, 1024):
+                lengths = np.fromfile(spans, SPAN, int(ends[-1]) - first)["length"]
+                fill = np.diff(lengths.cumsum(dtype=np.int64)[ends - first - 1], prepend=0)
+                rows, first = rows + len(ends), int(ends[-1])
+                fits &= bool(fill.max() <= manifest.seq_len)
+        agrees[f"{split}.rows"] = fits and rows == info.rows
+    return [f"{folder / name} disagrees with the manifest" for name, ok in agrees.items() if not ok]
+
+
+class _WriteAndCompare(msgspec.Struct):
+    """Writes each shard again, and keeps its ids only if they are none of the stored shards'."""
+
+    write: WriteShard[Any]
+    stored: frozenset[str]
+
+    @property
+    def parse_special(self) -> bool:
+        return self.write.parse_special
+
+    def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], dict[str, str]]:
+        write = self.write.start(tokenizer)
+
+        def compare(reader: ShardReader, files: TaskFiles) -> dict[str, str]:
+            write(reader, files)
+            for suffix, extent in files.extents.items():
+                if suffix != "ids" or extent.checksum in self.stored:
+                    files.path(suffix).unlink()
+            return {suffix: extent.checksum for suffix, extent in files.extents.items()}
+
+        return compare
+
+
+def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
+    manifest = dataset.manifest
+    job, reading = manifest.origins[origin].job, live_reading(manifest.origins[origin].reading)
+    tokenizer = Tokenizer.load(dataset.load_tokenizer(tokenizer_folder(manifest, job)), "reference")
+    numbers = [number for number, shard in enumerate(manifest.shards) if shard.origin == origin]
+    options = msgspec.convert(job.options, resolve(_ENCODER_OPTIONS[job.command]))
+    stored = frozenset(manifest.files[shard_file(number, "ids")].checksum for number in numbers)
+    work, files = _WriteAndCompare(WriteShard(options), stored), [*map(_find_again, job.inputs)]
+    shards = [live_parts(manifest.shards[number].parts) for number in numbers]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Output(scratch, overwrite=False).open() as output,
+    ):
+        run = ShardedRun(output, live_job(job), work, dict[str, str], files, reading, shards)
+        run.run(tokenizer, workers, "Tokenizing again", strict=False)
+        for number, receipt in zip(numbers, run.receipts, strict=True):
+            for suffix, fresh in receipt.result.made.items():
+                if fresh != manifest.files[shard_file(number, suffix)].checksum:
+                    where = _first_difference(
+                        dataset, number, output.root / receipt.files["ids"].name
+                    )
+                    raise TokenmillError(
+                        f"{dataset.folder / shard_file(number, 'ids')} does not have the "
+                        f"reference's ids{where}. "
+                        "Build the dataset again with --engine reference --overwrite."
+                    )
+
+
+def _find_again(file: StoredInput) -> InputFile:
+    """Where it was, or under the name that was typed, in case its folder has moved."""
+    stored = InputFile(file.name, file.location, file.size, file.version)
+    if stored.is_remote:
+        found = find_files(file.location)
+    else:
+        local = map(InputFile.at, filter(os.path.isfile, dict.fromkeys((file.location, file.name))))
+        found = [each.versioned(by_time=not stored.is_hashed) for each in local]
+    for each in found:
+        if each.version == file.version:
+            return msgspec.structs.replace(each, name=file.name)
+    raise TokenmillError(
+        f"--retokenize needs the input as it was, and {file.name} is missing or has changed."
+    )
+
+
+def _first_difference(dataset: Dataset, number: int, fresh_ids: Path) -> str:
+    manifest, shard = dataset.manifest, dataset.manifest.shards[number]
+    if not fresh_ids.exists():
+        return ""
+    stored = map_table(dataset.folder / shard_file(number, "ids"), manifest.dtype)
+    fresh = map_table(fresh_ids, manifest.dtype)
+    for entry in map_table(dataset.folder / shard_file(number, "docs"), DOCUMENT):
+        tokens = slice(int(entry["start"]), int(entry["start"] + entry["length"]))
+        if not np.array_equal(stored[tokens], fresh[tokens]):
+            name = manifest.origins[shard.origin].job.inputs[entry["file"]].name
+            return f" for {name}, line {shard.lines_before + entry['line']}"
+    return ""

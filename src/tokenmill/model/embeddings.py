@@ -1,0 +1,121 @@
+"""Give a model embedding rows for the tokens that a tokenizer adds to its own."""
+
+import json
+from typing import Any, Literal
+
+from tokenmill.core.errors import TokenmillError
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.files import EXTENSION_FILE
+
+Start = Literal["mean", "last"]
+
+# Kept in config.json, so that every later stage of training knows which rows are new.
+_FIRST_NEW_ROW = "tokenmill_first_new_row"
+
+
+def is_tied(network: Any) -> bool:
+    return network.get_input_embeddings().weight is network.get_output_embeddings().weight
+
+
+def name_of(network: Any, module: Any) -> str:
+    return next(str(name) for name, other in network.named_modules() if other is module)
+
+
+def new_rows(network: Any, tokenizer: Tokenizer) -> range:
+    """The ids that the pretrained model never saw."""
+    recorded = _extension(tokenizer).get("base_vocab_size", tokenizer.vocab_size)
+    return range(getattr(network.config, _FIRST_NEW_ROW, recorded), tokenizer.vocab_size)
+
+
+def require_extends(base: Tokenizer, extended: Tokenizer) -> None:
+    shared = range(min(base.vocab_size, extended.vocab_size))
+    changed = [i for i in shared if base.id_to_token(i) != extended.id_to_token(i)]
+    fix = "Extend the model's own tokenizer: tokenmill tokenizer extend MODEL INPUT -o DIR"
+    if changed:
+        first = changed[0]
+        raise TokenmillError(
+            f"{len(changed):,} of the model's {base.vocab_size:,} ids mean something else in this "
+            f"tokenizer: id {first} is {base.id_to_token(first)!r} to the model and "
+            f"{extended.id_to_token(first)!r} here. {fix}"
+        )
+    if extended.vocab_size < base.vocab_size:
+        raise TokenmillError(
+            f"This tokenizer has only {extended.vocab_size:,} of the model's "
+            f"{base.vocab_size:,} tokens. {fix}"
+        )
+
+
+def add_rows(network: Any, base: Tokenizer, extended: Tokenizer, start: Start = "mean") -> None:
+    """Set a row for each new token from the base tokens that it replaces. Never shrinks."""
+    import torch
+
+    if extended.vocab_size == base.vocab_size:
+        return
+    grow(network, extended.vocab_size)
+    inputs, head = network.get_input_embeddings().weight, network.get_output_embeddings()
+    outputs = [None if is_tied(network) else head.weight, getattr(head, "bias", None)]
+    with torch.no_grad():
+        for token, parts in _replaced_ids(base, extended).items():
+            for matrix in (inputs, *(matrix for matrix in outputs if matrix is not None)):
+                replaced = (matrix[parts] if parts else matrix[: base.vocab_size]).float()
+                row = replaced.mean(0)
+                # What follows a token depends most on how it ends.
+                if start == "last" and matrix is inputs and parts:
+                    row = (row + replaced[-1]) / 2
+                matrix[token] = row
+    if not hasattr(network.config, _FIRST_NEW_ROW):
+        setattr(network.config, _FIRST_NEW_ROW, base.vocab_size)
+
+
+def grow(network: Any, rows: int) -> None:
+    if rows > network.get_input_embeddings().weight.shape[0]:
+        network.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def untie(network: Any) -> None:
+    import torch
+
+    head = network.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    network.config.tie_word_embeddings = False
+    network.config.get_text_config().tie_word_embeddings = False
+
+
+def _extension(tokenizer: Tokenizer) -> dict[str, Any]:
+    return dict(json.loads(tokenizer.files.get(EXTENSION_FILE, b"{}")))
+
+
+def _replaced_ids(base: Tokenizer, extended: Tokenizer) -> dict[int, list[int]]:
+    recorded = {
+        token["id"]: token["base_ids"]
+        for token in _extension(extended).get("new_tokens", [])
+        # An extension of an extension is spelt in ids that this model may not have.
+        if all(part < base.vocab_size for part in token["base_ids"])
+    }
+    return {
+        token: recorded.get(token) or _spell(base, extended, token)
+        for token in range(base.vocab_size, extended.vocab_size)
+    }
+
+
+def _spell(base: Tokenizer, extended: Tokenizer, token: int) -> list[int]:
+    """The base's ids for a token that no extension.json describes."""
+    # After a line end, no dummy prefix is added by encoding or stripped by decoding.
+    lead = base.encode("\n")
+    text = extended.decode([*lead, token]).removeprefix(extended.decode(lead))
+    if not text or "\ufffd" in text:
+        return _longest_tokens(base, extended.id_to_token(token) or "")
+    ids = base.encode("\n" + text)
+    return ids[len(lead) :] if ids[: len(lead)] == lead else base.encode(text)
+
+
+def _longest_tokens(base: Tokenizer, spelling: str) -> list[int]:
+    """Part of a character has no text, but it has a spelling in the vocabulary's own alphabet."""
+    ids = []
+    while spelling:
+        ends = range(len(spelling), 0, -1)
+        end = next((end for end in ends if base.token_to_id(spelling[:end]) is not None), 1)
+        if (part := base.token_to_id(spelling[:end])) is not None:
+            ids.append(part)
+        spelling = spelling[end:]
+    return ids

@@ -1,1 +1,0 @@
-"""Pure transforms, with no I/O."""

@@ -1,1 +1,0 @@
-"""Terminal and HTML views."""

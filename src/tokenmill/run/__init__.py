@@ -1,1 +1,0 @@
-"""Tasks, receipts and resume."""

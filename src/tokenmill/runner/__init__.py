@@ -1,0 +1,1 @@
+"""Outputs, the identity of a job, and tasks with receipts, here or on Ray."""

@@ -1,0 +1,124 @@
+"""Parse JSON records, and read JSON Lines."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from tokenmill.core.errors import RecordError
+from tokenmill.sources import options
+from tokenmill.sources.formats.format import Records
+from tokenmill.sources.options import DEEPEST_NESTING, too_large, wrong_encoding
+from tokenmill.sources.records import Record
+from tokenmill.sources.streams import Stream
+
+_BLOCK = 2**20
+_decode = msgspec.json.Decoder().decode
+_CONTAINERS = frozenset((dict, list))
+_GAP = re.compile(r"[\s,]*")
+
+
+MALFORMED = "malformed JSON"
+
+
+def nested_too_deeply() -> RecordError:
+    return RecordError("nested too deeply", f"the limit is {DEEPEST_NESTING} levels")
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        level = [item for items in inner for item in items if type(item) in _CONTAINERS]
+        if not level:
+            return
+    raise nested_too_deeply()
+
+
+def _parse_leniently(raw: bytes) -> list[Any]:
+    """Take what Python writes (NaN), and what `cat` makes of files without a final newline."""
+    try:
+        text = raw.removeprefix(codecs.BOM_UTF8).decode()
+        values, position = [], len(text) - len(text.lstrip())
+        while position < len(text):
+            value, position = json.JSONDecoder().raw_decode(text, position)
+            values.append(value)
+            position = _GAP.match(text, position).end()  # type: ignore[union-attr]
+    except UnicodeDecodeError:
+        raise wrong_encoding() from None
+    except RecursionError:
+        raise nested_too_deeply() from None
+    except ValueError as error:
+        raise RecordError(
+            MALFORMED, str(getattr(error, "msg", error)).removesuffix(" at")
+        ) from None
+    if len(values) != 1 and not (values and all(type(value) is dict for value in values)):
+        raise RecordError(MALFORMED, "not one value")
+    return values
+
+
+def parse_records(raw: bytes, line: int, size: int) -> list[Record]:
+    try:
+        try:
+            values = [_decode(raw)]
+        except (ValueError, RecursionError):
+            values = _parse_leniently(raw)
+        for value in values:
+            if type(value) is not dict:
+                raise RecordError("not a JSON object", f"found {type(value).__name__}")
+            if raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
+                _check_depth(value)
+    except RecordError as error:
+        return [Record({}, line, size, error=error)]
+    return [Record(value, line, 0 if index else size) for index, value in enumerate(values)]
+
+
+def _read_line(stream: Stream, start: bytes) -> bytearray | None:
+    """Finish a long line in one buffer, or give up at the limit."""
+    line = bytearray(start)
+    while not line.endswith(b"\n") and (block := stream.reader.readline(_BLOCK)):
+        line += block
+        if len(line) > options.LARGEST_RECORD:
+            return None
+    return line
+
+
+def read_json_lines(stream: Stream, start: int, end: int | None) -> Records:
+    """Yield the records whose lines begin in the byte range, and return the number of lines."""
+    readline = stream.reader.readline
+    position = start
+    if start:
+        stream.reader.seek(stream.origin + start - 1)
+        position -= 1
+        while (end is None or position < end) and (skipped := readline(_BLOCK)):
+            position += len(skipped)
+            if skipped.endswith(b"\n"):
+                break
+    line = 0
+    while (end is None or position < end) and (raw := readline(_BLOCK)):
+        line += 1
+        size = len(raw)
+        if size == _BLOCK:
+            if (whole := _read_line(stream, raw)) is None:
+                yield Record({}, line, error=too_large())
+                break
+            raw, size = bytes(whole), len(whole)
+            del whole
+        position += size
+        try:
+            fields = _decode(raw)
+        except (ValueError, RecursionError):
+            if raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+                yield from parse_records(raw, line, size)
+            continue
+        if type(fields) is dict and (
+            size <= 2 * DEEPEST_NESTING
+            or _CONTAINERS.isdisjoint(map(type, fields.values()))
+            or raw.count(b"{") + raw.count(b"[") <= DEEPEST_NESTING
+        ):
+            yield Record(fields, line, size, raw)
+        else:
+            yield from parse_records(raw, line, size)
+    return line

@@ -1,1 +1,0 @@
-"""The dataset format: manifest, writer and reader."""

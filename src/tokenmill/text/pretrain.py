@@ -1,0 +1,140 @@
+"""`tokenmill pretrain`: raw text to shuffled, packed rows."""
+
+from typing import Literal
+
+from tokenmill.core.errors import TokenmillError, require_choice
+from tokenmill.core.options import OutputFolder, Separator, select
+from tokenmill.core.progress import warn
+from tokenmill.dataset.building import DatasetBuild, RowOptions
+from tokenmill.dataset.holdout import PIECE_FIELDS
+from tokenmill.dataset.output import DatasetOutput
+from tokenmill.dataset.summary import DatasetSummary
+from tokenmill.runner.executor import ExecutorChoice, Workers
+from tokenmill.sources.find import Inputs
+from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.records import TEXT_FIELDS
+from tokenmill.sources.rules import RejectionRules
+from tokenmill.text.encoder import TextNotes, TextOptions
+from tokenmill.tokenizer import EngineChoice, Tokenizer
+from tokenmill.tokenizer.core import TokenizerSource
+
+_USUAL_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+
+
+def pretrain(
+    inputs: Inputs,
+    tokenizer: TokenizerSource,
+    output: OutputFolder,
+    *,
+    seq_len: int = 2048,
+    pack: Literal["concat", "best-fit"] = "concat",
+    val: float = 0.01,
+    val_seed: int = 0,
+    group_by: str | None = None,
+    seed: int = 0,
+    dedup: bool = False,
+    eos: str | None = None,
+    parse_special: bool = False,
+    field: str | None = None,
+    separator: Separator = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    strict: bool = False,
+    max_rejected: float = 0.1,
+    engine: EngineChoice = "auto",
+    workers: int | None = None,
+    executor: ExecutorChoice = "local",
+    overwrite: bool = False,
+) -> DatasetSummary:
+    """Tokenize, shuffle and pack text into pretraining rows.
+
+    The same call again resumes, or does nothing if it finished. With `overwrite`, only the input
+    that has changed is tokenized.
+
+    >>> summary = pretrain("corpus/*.jsonl.zst", "openai-community/gpt2", "out", seq_len=1024)
+    >>> summary.splits["train"].tokens
+
+    Args:
+        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
+            compressed.
+        tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
+        output: The folder to write.
+        seq_len: Tokens in a row, exactly. For a block size of 512 (Nano), give 513.
+        pack: `concat` cuts rows anywhere; `best-fit` never cuts a document that fits.
+        val: The share of documents held out for validation.
+        val_seed: The seed of that choice.
+        group_by: Keep records that agree on this field in one split.
+        seed: The seed of the shuffle.
+        dedup: Drop exact duplicates, keeping the first.
+        eos: The token that ends a document. Default: the tokenizer's.
+        parse_special: Let text that spells a special token become it.
+        field: The field with the text. Default: text or content.
+        separator: Divide plain text files into documents at this text.
+        encoding: The input's encoding, if not UTF-8 or UTF-16.
+        limit: Read only the first so many records.
+        strict: Stop at the first bad record.
+        max_rejected: Fail when more than 20 records and more than this share are rejected.
+        engine: `auto` is the fastest engine that passes its checks; `reference` is the library's
+            own.
+        workers: Processes. Default: one for each core.
+        executor: Where the work runs.
+        overwrite: Replace the output of a different run, once the new one is whole.
+    """
+    require_choice("--pack", pack, ("concat", "best-fit"))
+    out, rows = DatasetOutput(output, overwrite=overwrite), select(RowOptions, locals())
+    loaded = Tokenizer.load(tokenizer, engine)
+    eos = _choose_eos(loaded, eos)
+    if separator is None:
+        separator = loaded.default_separator
+    wanted = [*([field] if field else TEXT_FIELDS), *([group_by] if group_by else PIECE_FIELDS)]
+    summary, notes = DatasetBuild(
+        command="pretrain",
+        output=out,
+        tokenizer=loaded,
+        encoding=select(TextOptions, locals()),
+        rows=rows,
+        reading=ReadOptions(field or TEXT_FIELDS[0], separator, encoding, tuple(wanted), limit),
+        rules=RejectionRules(strict, max_rejected),
+        workers=Workers(workers, executor),
+    ).run(inputs)
+    _warn_of(notes, eos)
+    longest = max(split.longest_document for split in summary.splits.values())
+    if pack == "best-fit" and longest == seq_len + 1:
+        warn(
+            "Some documents overflow a row by their EOS alone. Give `tokenmill split` --reserve 1."
+        )
+    return summary
+
+
+def _choose_eos(tokenizer: Tokenizer, chosen: str | None) -> str:
+    eos = chosen if chosen is not None else tokenizer.role_token("eos")
+    known = ", ".join(tokenizer.special_tokens[:8]) or "none"
+    if eos is None:
+        raise TokenmillError(
+            f"{tokenizer.name} names no end-of-document token. Choose one with --eos TOKEN "
+            f"(its special tokens: {known})."
+        )
+    if eos not in tokenizer.added_tokens and tokenizer.token_to_id(eos) is None:
+        by_id = tokenizer.id_to_token(int(eos)) if eos.isdecimal() and len(eos) < 10 else None
+        if by_id is None:
+            raise TokenmillError(
+                f"{eos!r} is not a token of {tokenizer.name}. Choose one with --eos TOKEN "
+                f"(its special tokens: {known})."
+            )
+        eos = by_id
+    template = str(tokenizer.chat_template or "")
+    others = [token for token in _USUAL_END_OF_TEXT if token in tokenizer.special_tokens]
+    if eos not in _USUAL_END_OF_TEXT and (eos in template or (template and others)):
+        instead = f"--eos '{others[0]}'" if others else "another --eos"
+        warn(f"{eos} ends a chat turn. For pretraining, base models mostly use {instead}.")
+    return eos
+
+
+def _warn_of(notes: TextNotes, eos: str) -> None:
+    if count := notes.documents_spelling_eos:
+        warn(
+            f"{count:,} document(s) spell {eos}, which stayed plain text. To divide plain text "
+            f"files there, pass --separator '{eos}'; to make it the token, --parse-special."
+        )
+    if count := notes.unknown_tokens:
+        warn(f"{count:,} unknown token(s) stand for characters that the tokenizer lacks.")

@@ -1,0 +1,228 @@
+"""`tokenmill split`: cut long documents into pieces within a token limit."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.core.errors import RecordError, TokenmillError
+from tokenmill.core.hashing import checked_file
+from tokenmill.core.options import OutputFile, Separator, select
+from tokenmill.core.table import reuse_note
+from tokenmill.dataset.shards import ShardedRun, tokenizing_job
+from tokenmill.runner.executor import ExecutorChoice, Workers
+from tokenmill.runner.output import FileOutput
+from tokenmill.sources.find import Inputs, find_files
+from tokenmill.sources.input_file import InputFile, with_versions
+from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.records import TEXT_FIELDS, RecordCounts, read_rejections, utf8
+from tokenmill.sources.rules import RejectionRules
+from tokenmill.text.chunk import Chunker, Span, room_for_text
+from tokenmill.text.split_shard import SplitNotes, SplitShard
+from tokenmill.tokenizer import EngineChoice, Tokenizer
+from tokenmill.tokenizer.core import TokenizerSource, local_paths
+from tokenmill.tokenizer.report import engine_lines
+
+_LARGEST_WHOLE_TEXT = 128 * 2**20
+_COMPRESSION = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_OTHER_FORMATS = (".bz2", ".xz", ".zip", ".parquet", ".pq", ".csv", ".tsv")
+
+
+class SplitSummary(msgspec.Struct, kw_only=True):
+    """What `split` wrote: `unchanged` lines, and the `pieces` of the `divided` documents.
+
+    `fill` is the mean share of `max_tokens` in a piece, leaving out each document's last.
+    `reused` says that the output was already finished, and `resumed_shards` how many of its shards
+    an earlier run had done.
+    """
+
+    output: str
+    tokenizer: str
+    max_tokens: int
+    overlap: int
+    reserve: int
+    records: RecordCounts
+    unchanged: int
+    divided: int
+    pieces: int
+    tokens: int
+    fill: float | None
+    engine: str
+    checked_share: float
+    engine_fault: str | None
+    reused: bool = False
+    resumed_shards: int = 0
+
+    def describe(self) -> str:
+        overlap = f", overlapping by up to {self.overlap:,}" if self.overlap else ""
+        reserve = f", {self.reserve:,} of them reserved" if self.reserve else ""
+        fill = f", {self.fill:.1%} full but for each document's last" if self.fill else ""
+        lines = [
+            f"Output     {self.output}{reuse_note(self.reused)}",
+            f"Limit      {self.max_tokens:,} tokens{reserve}{overlap}",
+            f"Tokenizer  {self.tokenizer}",
+            *engine_lines(self.engine, self.checked_share, self.engine_fault),
+            f"Records    {self.records.describe()}",
+            f"Unchanged  {self.unchanged:,}",
+            f"Divided    {self.divided:,} into {self.pieces:,} pieces{fill}",
+            f"Written    {self.unchanged + self.pieces:,} lines, {self.tokens:,} tokens",
+        ]
+        return "\n".join(lines)
+
+
+def split_text(
+    text: str,
+    tokenizer: str | Path | Tokenizer,
+    *,
+    max_tokens: int = 4096,
+    overlap: int = 0,
+    reserve: int = 0,
+    parse_special: bool = False,
+) -> list[Span]:
+    """The spans of the pieces that `split` would cut a text into; none for an empty string.
+
+    >>> tokenizer = Tokenizer.load("openai-community/gpt2")  # once, if there are many texts
+    >>> [text[span.start : span.end] for span in split_text(text, tokenizer, max_tokens=512)]
+
+    Args:
+        text: The text to cut.
+        tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
+        max_tokens: The most tokens in a piece, with those that the tokenizer adds.
+        overlap: Tokens that a piece repeats of the one before, counted within the limit.
+        reserve: Leave room for so many more tokens, such as an EOS or a prompt.
+        parse_special: Let text that spells a special token become it.
+    """
+    loaded = Tokenizer.load(tokenizer)
+    chunker = Chunker(
+        loaded, max_tokens, overlap=overlap, reserve=reserve, parse_special=parse_special
+    )
+    try:
+        utf8(text)
+    except RecordError as error:
+        raise TokenmillError(f"The text has {error}. Remove or replace it.") from None
+    return list(chunker.split([text])[0]) if text else []
+
+
+def split(
+    inputs: Inputs,
+    tokenizer: TokenizerSource,
+    output: OutputFile,
+    *,
+    max_tokens: int = 4096,
+    overlap: int = 0,
+    reserve: int = 0,
+    parse_special: bool = False,
+    field: str | None = None,
+    separator: Separator = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    strict: bool = False,
+    max_rejected: float = 0.1,
+    engine: EngineChoice = "auto",
+    workers: int | None = None,
+    executor: ExecutorChoice = "local",
+    overwrite: bool = False,
+) -> SplitSummary:
+    """Cut long documents to a token limit, and write JSON Lines.
+
+    >>> summary = split("corpus.jsonl", "openai-community/gpt2", "pieces.jsonl", max_tokens=1024)
+    >>> summary.pieces, summary.fill
+
+    Args:
+        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
+            compressed.
+        tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
+        output: The file to write. One named .gz or .zst is compressed.
+        max_tokens: The most tokens in a piece, with those that the tokenizer adds.
+        overlap: Tokens that a piece repeats of the one before, counted within the limit.
+        reserve: Leave room for so many more tokens, such as an EOS or a prompt.
+        parse_special: Let text that spells a special token become it.
+        field: The field with the text. Default: text or content.
+        separator: Divide plain text files into documents at this text.
+        encoding: The input's encoding, if not UTF-8 or UTF-16.
+        limit: Read only the first so many records.
+        strict: Stop at the first bad record.
+        max_rejected: Fail when more than 20 records and more than this share are rejected.
+        engine: `auto` is the fastest engine that passes its checks; `reference` is the library's
+            own.
+        workers: Processes. Default: one for each core.
+        executor: Where the work runs.
+        overwrite: Replace the output of a different run, once the new one is whole.
+    """
+    out, rules = FileOutput(output, overwrite=overwrite), RejectionRules(strict, max_rejected)
+    compression, pool = _compression(out.path), Workers(workers, executor)
+    loaded = Tokenizer.load(tokenizer, engine)
+    room_for_text(loaded, max_tokens, overlap, reserve)
+    if separator is None:
+        separator = loaded.default_separator
+    reading = ReadOptions(
+        field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
+    )
+    work, listing = select(SplitShard, locals()), f"{out.path.name}.rejected"
+    files = with_versions(_input_files(inputs, out), preview=bool(limit))
+    job = tokenizing_job("split", loaded, files, reading, work)
+    with out.open(job, [*(file.location for file in files), *local_paths(tokenizer)]):
+        if out.finished:
+            summary, listed = (
+                msgspec.convert(out.finished.result, SplitSummary),
+                out.final_path(listing),
+            )
+            rules.enforce(summary.records, read_rejections(listed), listed)
+            return msgspec.structs.replace(summary, output=str(output), reused=True)
+        run = ShardedRun(out, job, work, SplitNotes, files, reading)
+        run.run(loaded, pool, "Splitting", strict=strict)
+        with checked_file(out.staged, listing, {}) as file:
+            run.list_rejections(file, listing)
+        run.enforce(rules, run.counts, listing)
+        if not run.counts.rejected:
+            (out.staged / listing).unlink()
+        run.runner.join(run.receipts, "lines", out.path.name)
+        summary = _summarise(run, work, str(output), loaded.name)
+        out.publish(summary, run.receipts)
+    return msgspec.structs.replace(summary, resumed_shards=run.runner.reused)
+
+
+def _compression(output: Path) -> str:
+    if any(suffix in _OTHER_FORMATS for suffix in map(str.lower, output.suffixes[-2:])):
+        raise TokenmillError(
+            f"split writes JSON Lines, which {output.name} would misname. "
+            "End the name in .jsonl, .jsonl.gz or .jsonl.zst."
+        )
+    return _COMPRESSION.get(output.suffix.lower(), "none")
+
+
+def _input_files(inputs: Inputs, output: FileOutput) -> list[InputFile]:
+    """A folder or a glob may hold what this same input gave before, which is then left out."""
+    files = find_files(inputs, output.work)
+    output.look(None)
+    if not (output.earlier and output.earlier.job):
+        return files
+    typed = [inputs] if isinstance(inputs, str | Path) else inputs
+    written = {os.path.realpath(output.root / name) for name in output.earlier.files}
+    written -= set(map(os.path.realpath, typed))
+    others = [file for file in files if file.location not in written]
+    read_before = {file.location for file in output.earlier.job.inputs}
+    return others if any(file.location in read_before for file in others) else files
+
+
+def _summarise(
+    run: ShardedRun[SplitNotes], work: SplitShard, output: str, tokenizer: str
+) -> SplitSummary:
+    notes = SplitNotes.total(receipt.result.made for receipt in run.receipts)
+    before_last = notes.pieces - notes.divided
+    return SplitSummary(
+        output=output,
+        tokenizer=tokenizer,
+        max_tokens=work.max_tokens,
+        overlap=work.overlap,
+        reserve=work.reserve,
+        records=run.counts,
+        unchanged=notes.unchanged,
+        divided=notes.divided,
+        pieces=notes.pieces,
+        tokens=notes.tokens,
+        fill=notes.tokens_before_last / before_last / work.max_tokens if before_last else None,
+        engine=run.engine.name,
+        checked_share=run.engine.checked_share,
+        engine_fault=run.engine.fault,
+    )

@@ -1,0 +1,84 @@
+"""Forms of a tokenizer.json that should give its ids on the fast engine. Each is then checked."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
+from tokenmill.tokenizer.pretokenizers import DIGITS_THEN_GPT2, as_one_regex, split_stage
+from tokenmill.tokenizer.specs import added_token
+
+_KEPT_PARTS = ("added_tokens", "normalizer", "pre_tokenizer")
+_BYTES_ONLY = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+_LAST_NUMERAL = 0x1FFFF
+
+
+class _Pair(msgspec.Struct, array_like=True, gc=False):
+    left: str
+    right: str
+
+
+def json_specs(parts: dict[str, msgspec.Raw], kind: Kind) -> Iterator[FastSpec]:
+    """The fastest first, and last the file as it is."""
+    model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
+    if "merges" not in model:
+        return
+    spec = {key: msgspec.json.decode(parts.get(key, b"null")) for key in _KEPT_PARTS}
+    spec["added_tokens"] = spec["added_tokens"] or []
+    model["merges"] = _merges_as_text(model["merges"])
+    falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
+    spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
+    regex = as_one_regex(spec["pre_tokenizer"])
+    plain_marks = all(
+        not (any(map(str.isnumeric, token["content"])) or token["normalized"])
+        for token in spec["added_tokens"]
+    )
+    if regex == DIGITS_THEN_GPT2 and plain_marks and not spec["normalizer"]:
+        yield _numerals_as_tokens(spec, kind)
+    if regex:
+        one_stage = {"type": "Sequence", "pretokenizers": [split_stage(regex), _BYTES_ONLY]}
+        yield FastSpec(msgspec.json.encode({**spec, "pre_tokenizer": one_stage}))
+    yield FastSpec(msgspec.json.encode(spec))
+
+
+def _merges_as_text(merges: msgspec.Raw) -> msgspec.Raw:
+    """The engine loads `"a b"` a fifth faster than `["a", "b"]`."""
+    try:
+        pairs = msgspec.json.decode(merges, type=list[_Pair])
+    except msgspec.ValidationError:
+        return merges
+    joined = msgspec.json.encode([f"{pair.left} {pair.right}" for pair in pairs])
+    return msgspec.Raw(joined) if joined.count(b" ") == len(pairs) else merges
+
+
+def _spell_merged_bytes(model: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
+    """Write `\\n` for `<0x0A>` where merges use it: the fast engine merges no fallback bytes."""
+    vocab, merges = bytes(model["vocab"]), bytes(model["merges"])
+    for name in set(re.findall(rb"<0x[0-7][0-9A-F]>", merges)) - {b"<0x20>"}:
+        character = msgspec.json.encode(chr(int(name[3:5], 16)))[1:-1]
+        vocab, merges = vocab.replace(name, character), merges.replace(name, character)
+    return {**model, "vocab": msgspec.Raw(vocab), "merges": msgspec.Raw(merges)}
+
+
+def _numerals_as_tokens(spec: dict[str, Any], kind: Kind) -> FastSpec:
+    """An added token cuts a text as a Digits stage does, and leaves GPT-2's fast scanner on."""
+    import regex
+    from tokenizers.pre_tokenizers import Digits
+
+    # The reference has the last word, since it may know an older Unicode.
+    unsure = regex.findall(r"\p{N}", "".join(map(chr, range(_LAST_NUMERAL))))
+    pieces = Digits(individual_digits=True).pre_tokenize_str("".join(f"..{c}" for c in unsure))
+    numerals = [piece for piece, _ in pieces if len(piece) == 1]
+    spelled = kind.encode(numerals, False)
+    own = {c: int(spelled.of(n)[0]) for n, c in enumerate(numerals) if c.isascii()}
+    others, first = [c for c in numerals if c not in own], kind.vocab_size
+    ids = own | {numeral: first + n for n, numeral in enumerate(others)}
+    added = [added_token(token_id, numeral, special=False) for numeral, token_id in ids.items()]
+    scanned = {
+        **spec,
+        "added_tokens": spec["added_tokens"] + added,
+        "pre_tokenizer": {**_BYTES_ONLY, "use_regex": True},
+    }
+    return FastSpec(msgspec.json.encode(scanned), first, kind.encode(others, False))
