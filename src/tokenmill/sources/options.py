@@ -9,13 +9,16 @@ from tokenmill.core.errors import RecordError, TokenmillError
 LARGEST_RECORD = 512 * 2**20
 DEEPEST_NESTING = 200
 HUGE_DOCUMENT = 4 * 2**20
+# In a record's fields, the value of a column that `ReadOptions.columns` left undecoded.
+UNREAD = msgspec.UNSET
 
 
 class ReadOptions(msgspec.Struct, frozen=True):
     """How input files become records.
 
     Plain text goes under `text_field`, and a document of more than `huge_document` bytes is read in
-    sections. `columns` spares decoding the rest of a Parquet file.
+    sections. `columns` has the names or dotted paths of the fields that are needed, which spares
+    decoding a table's other columns.
     """
 
     text_field: str = "text"

@@ -13,11 +13,12 @@ from tokenmill.sources.formats.format import (
     Records,
     starts_between,
 )
-from tokenmill.sources.formats.json_lines import read_json_lines
+from tokenmill.sources.formats.json_lines import is_message, read_json_lines
 from tokenmill.sources.formats.json_stream import read_json_stream
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.streams import Stream
 
+_LINES = (".jsonl", ".ndjson")
 _LINES_SNIFFED = 50
 
 
@@ -28,11 +29,23 @@ def _value_end(text: str, start: int = 0) -> int | None:
         return None
 
 
+def _opens_with_a_message(line: str) -> bool:
+    try:
+        return is_message(json.JSONDecoder().raw_decode(line[1:].lstrip())[0])
+    except (ValueError, RecursionError):
+        return bool(re.match(r'\[\s*\{\s*"(role|from)"', line))
+
+
 def _is_lines(stream: Stream) -> bool:
     head = stream.head.decode("utf-8", "replace").lstrip()
     first, _, rest = head.partition("\n")
     if first.startswith("["):
-        return bool(_value_end(first) and rest.strip())
+        ends = _value_end(first)
+        # A long conversation runs past the head, and a file may have only one.
+        whole_line = ends or "\n" not in head
+        if whole_line and stream.file.suffix in _LINES and _opens_with_a_message(first):
+            return True
+        return bool(ends and rest.strip())
     if first.strip() == "{" and rest.lstrip().startswith('"'):
         return False
     for _, opening in zip(range(_LINES_SNIFFED), re.finditer(r"(?m)^\{", head), strict=False):
@@ -54,6 +67,4 @@ def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartSta
     return starts_between(stream, read_json_stream(stream, 0, None), step)
 
 
-FORMAT = Format(
-    "JSON Lines, JSON", (".jsonl", ".ndjson", ".json"), _read, _starts, rb'\s*(\[\s*)?\{\s*"'
-)
+FORMAT = Format("JSON Lines, JSON", (*_LINES, ".json"), _read, _starts, rb'\s*(\[\s*){0,2}\{\s*"')

@@ -17,6 +17,7 @@ from tokenmill.sources.streams import Stream
 _BLOCK = 2**20
 _decode = msgspec.json.Decoder().decode
 _CONTAINERS = frozenset((dict, list))
+_SPEAKER_KEYS = frozenset(("role", "from", "speaker"))
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -59,12 +60,31 @@ def _parse_leniently(raw: bytes) -> list[Any]:
     return values
 
 
+def parse_value(raw: bytes) -> Any:
+    """The one JSON value in a cell of a table."""
+    try:
+        value = _decode(raw)
+    except (ValueError, RecursionError):
+        value, *more = _parse_leniently(raw)
+        if more:
+            raise RecordError(MALFORMED, "not one value") from None
+    if type(value) in _CONTAINERS and raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
+        _check_depth(value)
+    return value
+
+
+def is_message(value: Any) -> bool:
+    return type(value) is dict and not _SPEAKER_KEYS.isdisjoint(map(str.casefold, value))
+
+
 def parse_records(raw: bytes, line: int, size: int) -> list[Record]:
     try:
         try:
             values = [_decode(raw)]
         except (ValueError, RecursionError):
             values = _parse_leniently(raw)
+        if type(values[0]) is list and any(map(is_message, values[0])):
+            values = [{"messages": values[0]}]
         for value in values:
             if type(value) is not dict:
                 raise RecordError("not a JSON object", f"found {type(value).__name__}")

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenmill.core.errors import RecordError, TokenmillError
+from tokenmill.core.errors import TokenmillError
+from tokenmill.sources.formats.arrow_rows import Rows
 from tokenmill.sources.formats.format import CanCut, Format, Part, PartStart, Records
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.records import Record
 from tokenmill.sources.streams import Stream
 
 _BATCH_BYTES = 2**20
@@ -56,7 +56,7 @@ def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartSta
 
 def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> Records:
     with _open(stream) as table:
-        columns = _columns(table.schema_arrow.names, options.columns)
+        rows = Rows(table.schema_arrow, options.columns)
         start, end = part.start, table.metadata.num_rows if part.end is None else part.end
         for index, (row, group) in enumerate(_groups(table)):
             if max(row, start) >= min(row + group.num_rows, end):
@@ -64,30 +64,15 @@ def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> 
             batch_rows = min(
                 _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), _MOST_BATCH_ROWS
             )
-            for batch in table.iter_batches(batch_rows or 1, [index], columns, use_threads=False):
+            batches = table.iter_batches(batch_rows or 1, [index], rows.columns, use_threads=False)
+            for batch in batches:
                 first, last = max(start, row), min(end, row + len(batch))
                 if first < last:
-                    yield from _records(batch.slice(first - row, last - first), first - start + 1)
+                    within = batch.slice(first - row, last - first)
+                    yield from rows.records(within, first - start + 1)
                 if (row := row + len(batch)) >= end:
                     break
     return end - start
-
-
-def _columns(names: list[str], wanted: tuple[str, ...] | None) -> list[str] | None:
-    """If none is found, all are read, so that the error can list them."""
-    folded = {name.lstrip("_").casefold() for name in wanted or ()}
-    return [name for name in names if name.strip().lstrip("_").casefold() in folded] or None
-
-
-def _records(batch: Any, line: int) -> list[Record]:
-    size = batch.nbytes // len(batch)
-    try:
-        return [Record(row, line + n, size) for n, row in enumerate(batch.to_pylist())]
-    except (ValueError, OverflowError) as error:
-        if len(batch) > 1:
-            return [_records(batch.slice(n, 1), line + n)[0] for n in range(len(batch))]
-        reason = "broken Unicode" if isinstance(error, UnicodeError) else "unreadable value"
-        return [Record({}, line, size, error=RecordError(reason, str(error)))]
 
 
 FORMAT = Format("Parquet", (".parquet", ".pq"), _read, _starts, b"PAR1\x15", binary=True)
