@@ -167,6 +167,16 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, kills):
         assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 
 
+def test_a_finished_corpus_that_has_moved_is_reported_where_it_is(tmp_path):
+    root = write_tree(tmp_path / "c", 1)
+    (root / "broken.c").write_text("int f(")
+    asm.build(root, tmp_path / "first/out.jsonl", opt=["O0"], workers=1)
+    moved = (tmp_path / "first").rename(tmp_path / "second")
+    again = asm.build(root, moved / "out.jsonl", opt=["O0"], workers=1)
+    assert again.output == str(moved / "out.jsonl")
+    assert again.failures_file == str(moved / "out.failed.jsonl")
+
+
 def test_only_chooses_files_and_includes_are_found_under_the_root(tmp_path):
     root = write_tree(tmp_path / "c", 1)
     write_tree(root / "lib", 1), write_tree(root / "lib/deeper", 1), (root / "inc").mkdir()

@@ -58,6 +58,23 @@ def test_overwrite_replaces_all_of_it(name):
     assert not Path(stale).exists()
 
 
+def test_a_model_that_the_user_put_beside_its_adapter_is_never_lost():
+    mine = Path(shutil.copy("inputs/base/model.safetensors", "adapter"))
+    with pytest.raises(TokenmillError, match=r"model\.safetensors is not tokenmill's"):
+        model.train("inputs/base", "model-dataset", "adapter", steps=1, overwrite=True)
+    assert mine.exists()
+
+
+def test_what_the_user_added_to_its_trained_tokenizer_stays():
+    vocab.train(TEXT, "trained", kind="chars")
+    Path("trained/.tokenmill.json").unlink()  # the rest is as the release wrote it
+    mine = [Path("trained", name) for name in ("chat_template.jinja", "model.safetensors")]
+    for path in mine:
+        path.write_text("mine")
+    vocab.train(CLEAN, "trained", kind="chars", overwrite=True)
+    assert all(path.exists() for path in mine)
+
+
 def test_its_dataset_may_be_wrong_so_it_does_not_count_as_finished():
     options = tokenmill.open_dataset("dataset").manifest.job.options
     with pytest.raises(TokenmillError, match="an earlier tokenmill wrote it"):

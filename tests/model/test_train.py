@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -94,8 +95,14 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, base, tune):
 def test_a_finished_run_stays_and_another_needs_overwrite(tmp_path, base, dataset):
     out = tmp_path / "out"
     first = model.train(base, dataset, out, **STEADY)
-    again = model.train(base, dataset, out, overwrite=True, callbacks=[Interrupt(0)], **STEADY)
-    assert again == first
+    (out / "README.md").write_text("My model")
+    (out / "loss.svg").unlink()
+    swept = STEADY | {
+        "learning_rate": np.float64(1e-2),
+        "callbacks": [Interrupt(0, AssertionError)],
+    }
+    for overwrite in (False, True):
+        assert model.train(base, dataset, out, overwrite=overwrite, **swept) == first
     with pytest.raises(TokenmillError, match=r'--tune was "lora".*--overwrite'):
         model.train(base, dataset, out, tune="full", **STEADY)
     with pytest.raises(TokenmillError, match="--dataset has changed"):
@@ -104,6 +111,21 @@ def test_a_finished_run_stays_and_another_needs_overwrite(tmp_path, base, datase
         model.train(make_model(tmp_path / "untied", tied=False), dataset, out, **STEADY)
     model.train(base, dataset, out, tune="full", overwrite=True, **STEADY)
     assert [file.name for file in out.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_a_template_in_the_way_is_named_before_training(tmp_path, base, dataset):
+    chatty = shutil.copytree(base, tmp_path / "chatty")
+    (tmp_path / "out").mkdir()
+    for folder in (chatty, tmp_path / "out"):
+        (folder / "chat_template.jinja").write_text(folder.name)
+    with pytest.raises(TokenmillError, match=r"chat_template\.jinja is not tokenmill's"):
+        model.train(
+            chatty,
+            dataset,
+            tmp_path / "out",
+            overwrite=True,
+            callbacks=[Interrupt(0, AssertionError)],
+        )
 
 
 def test_an_epoch_sees_every_row_once(tmp_path, base):
@@ -145,6 +167,10 @@ def test_overwrite_does_not_resume_another_runs_checkpoint(tmp_path, base, datas
     stop = [Interrupt(3, torch.OutOfMemoryError)]
     with pytest.raises(TokenmillError, match="--gradient-checkpointing"):
         model.train(base, dataset, tmp_path, save_every=2, callbacks=stop, **STEADY)
+    with pytest.raises(TokenmillError, match=r"--seed was 0.*--overwrite"):
+        model.train(base, dataset, tmp_path, seed=1, **STEADY)
+    with pytest.raises(TokenmillError, match="both input and output"):
+        model.merge(tmp_path / "checkpoints/checkpoint-2", tmp_path, overwrite=True)
     done = model.train(base, dataset, tmp_path, seed=1, overwrite=True, **STEADY)
     assert done.resumed_from_step == 0
     assert done.val_loss < done.val_loss_before

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import msgspec
 import pytest
 from corpora import all_rows, data_bytes, sentences, write_texts
@@ -171,6 +172,40 @@ def test_a_typo_with_overwrite_loses_nothing(corpus, tiny, tmp_path):
     assert mine.read_text() == "mine"
     tokenmill.export(out, tmp_path / "export", format="megatron")
     assert not (tmp_path / "export/tokenizer/chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("suffix", ["ids", "docs"])
+def test_a_shard_that_has_grown_is_mended(suffix, corpus, tiny, tmp_path):
+    build = partial(tokenmill.pretrain, corpus, tiny, tmp_path / "out", workers=1)
+    build()
+    whole = data_bytes(tmp_path / "out")
+    shard = tmp_path / f"out/shards/00003.{suffix}"
+    shard.write_bytes(2 * shard.read_bytes())
+    assert build().resumed_shards == 19
+    assert data_bytes(tmp_path / "out") == whole
+
+
+def test_rerunning_a_finished_job_keeps_the_work_of_its_replacement(corpus, tiny, tmp_path):
+    build = partial(tokenmill.pretrain, corpus, tiny, tmp_path / "out", workers=1)
+    build()
+    rebuild = partial(build, field="completion", overwrite=True)
+    (corpus / "z.jsonl.gz").touch()
+    with pytest.raises(TokenmillError, match="truncated"):
+        rebuild()
+    (corpus / "z.jsonl.gz").unlink()
+    assert build().reused
+    with pytest.raises(TokenmillError, match="--strict"):
+        build(strict=True)
+    assert rebuild().resumed_shards == 20
+
+
+def test_a_rebuild_reads_a_remote_file_without_a_version_again(corpus, tiny, tmp_path, opened):
+    url = f"memory://{tmp_path.name}/remote.jsonl"
+    with fsspec.open(url, "wb") as file:
+        file.write(b'{"text": "red fox"}')
+    for local in ("00.jsonl", "01.jsonl"):
+        tokenmill.pretrain([url, corpus / local], tiny, tmp_path / "out", overwrite=True, workers=1)
+    assert opened.count("remote.jsonl") == 2
 
 
 def test_a_list_of_rejections_that_is_the_users_stays(tiny, tmp_path):

@@ -37,4 +37,9 @@ def select(kind: type[Specification], arguments: Mapping[str, Any]) -> Specifica
     >>> rows = select(RowOptions, locals())
     """
     fields: tuple[str, ...] = kind.__struct_fields__  # type: ignore[attr-defined]
-    return kind(**{name: arguments[name] for name in fields})
+    return kind(**{name: _plain(arguments[name]) for name in fields})
+
+
+def _plain(value: Any) -> Any:
+    """A sweep passes NumPy's numbers, which a job's identity could not hold."""
+    return value.item() if getattr(value, "shape", None) == () else value

@@ -20,17 +20,23 @@ from tokenmill.runner.ledger import Ledger, files_in
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer.files import CONFIG_FILE, JSON_FILE, SENTENCEPIECE_FILE
 
-_OWN_NAMES = (
+_RESERVED = (
     MANIFEST_FILE,
     REJECTED_FILE,
     *(f"{split}.{table}" for split in SPLITS for table in ("order", "rows", "spans")),
     *(f"shards/{'[0-9]' * 5}*.{suffix}" for suffix in ("ids", "mask", "docs")),
-    *(f"{TOKENIZER_FOLDER}/{name}" for name in (JSON_FILE, SENTENCEPIECE_FILE, CONFIG_FILE)),
+    f"{TOKENIZER_FOLDER}/{JSON_FILE}",
+)
+# What is taken for a dataset's own where no manifest can say.
+_USUAL_NAMES = (
+    *_RESERVED,
+    *(f"{TOKENIZER_FOLDER}/{name}" for name in (SENTENCEPIECE_FILE, CONFIG_FILE)),
+    "shards/.*.partial",
 )
 
 
 class DatasetOutput(Output):
-    """`manifest` is that of the dataset which the folder held when it was opened.
+    """A dataset's folder. `manifest` is that of the dataset which it held when it was opened.
 
     `files` gathers the size and checksum of each file that is staged.
     """
@@ -40,7 +46,7 @@ class DatasetOutput(Output):
     manifest: Manifest
 
     def __init__(self, path: str | Path, *, overwrite: bool) -> None:
-        super().__init__(path, overwrite=overwrite, reserved=_OWN_NAMES[:-2])
+        super().__init__(path, overwrite=overwrite, reserved=_RESERVED)
         self.files: dict[str, FileInfo] = {}
 
     def _read_ledger(self) -> Ledger | None:
@@ -57,7 +63,7 @@ class DatasetOutput(Output):
             return self._by_names()
 
     def _by_names(self) -> Ledger:
-        names = files_in(self.root, [*_OWN_NAMES, "shards/.*.partial"])
+        names = files_in(self.root, _USUAL_NAMES)
         return Ledger(dict.fromkeys(names, FileInfo(0, "")))
 
     def publish_dataset(self, manifest: Manifest) -> None:

@@ -79,7 +79,7 @@ class ShardResult(msgspec.Struct, Generic[Made]):
 
 
 class _ShardBody(Generic[Made]):
-    """`fault` is that of the fast engine, once it has had one and the reference has taken over."""
+    """A worker's task: one shard. `fault` is the fast engine's, if the reference has taken over."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class ShardedRun(Generic[Made]):
         self.shards = shards or plan_shards(files, reading)
         common = value_checksum(work, reading, job.options["engine"])
         # Nothing shows that a file without a version is unchanged, so only a resume may reuse it.
-        unversioned = value_checksum(job.options)
+        unversioned = value_checksum(job)
 
         def identity(part: Part) -> object:
             file = files[part.file]
@@ -243,6 +243,7 @@ class ShardedRun(Generic[Made]):
 
 
 def _moved(blocks: Iterable[bytes], names: Mapping[str, str], lines: int) -> Iterator[bytes]:
+    """A list of rejections, with its files renamed and so many `lines` added to each line."""
     decode, rest = msgspec.json.Decoder(Rejection).decode_lines, b""
     for block in blocks:
         whole, _, rest = (rest + block).rpartition(b"\n")

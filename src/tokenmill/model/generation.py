@@ -17,6 +17,8 @@ class Completion(NamedTuple):
 
 
 class Generator:
+    """A model or an adapter, loaded to continue prompts."""
+
     def __init__(self, model: str | Path, precision: str = "auto") -> None:
         self._network, self._tokenizer = load_for_inference(model, precision)
         configured = self._network.generation_config.eos_token_id

@@ -24,7 +24,7 @@ from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
 
-_HISTORY_FILE, _PLOT_FILE = "training.json", "loss.svg"
+_HISTORY_FILE, _PLOT_FILE, _CARD_FILE = "training.json", "loss.svg", "README.md"
 
 
 class _Sources(msgspec.Struct):
@@ -56,17 +56,13 @@ class Trained(msgspec.Struct):
     seconds: float
 
     def describe(self) -> str:
+        several = f", on {self.processes} processes" if self.processes > 1 else ""
+        resumed = f", resuming from step {step:,}" if (step := self.resumed_from_step) else ""
         lines = [
             f"Wrote {self.output}: {'a whole model' if self.tune == 'full' else 'an adapter'}, "
             f"with its loss in loss.svg.",
             f"Trained {self.trained_parameters:,} parameters ({self.new_rows:,} new rows) "
-            f"to step {self.steps:,} in {self.seconds:,.0f} s"
-            + (f", on {self.processes} processes" if self.processes > 1 else "")
-            + (
-                f", resuming from step {self.resumed_from_step:,}."
-                if self.resumed_from_step
-                else "."
-            ),
+            f"to step {self.steps:,} in {self.seconds:,.0f} s{several}{resumed}.",
             f"Training loss at the end: {self.train_loss:.4f}",
         ]
         if self.val_loss is not None:
@@ -133,11 +129,14 @@ def train(
     loading.require_training_libraries()
     require_extra("train", "matplotlib")
     require_range("--save-every", save_every, 1)
-    out = loading.model_output(output, overwrite=overwrite, also=[_HISTORY_FILE, _PLOT_FILE])
     training, validation = TorchDataset(dataset), TorchDataset(dataset, "val", val_rows)
     if not len(training):
         raise TokenmillError(f"{dataset} has no training rows. Rebuild it with a smaller --val.")
     tokenizer = _shared_tokenizer(model, training.rows)
+    also = [_HISTORY_FILE, _PLOT_FILE, *tokenizer.files]
+    out = loading.model_output(output, overwrite=overwrite, also=also)
+    # Neither a model card nor a plot is worth training again, and checkpoints fit only their run.
+    out.incidental, out.shares_work = (_CARD_FILE, _PLOT_FILE), False
     job = Job.of("model train", recipe, _Sources.of(model, training.rows))
     folder = out.kept / job.task_key(job.options)
     # The first process takes charge of the output, and the others look at it once they have joined.
@@ -170,8 +169,8 @@ def train(
         if is_first_process():
             history = trainer.state.log_history
             loading.save_model(network, tokenizer, out.staged)
-            if out.is_users("README.md"):  # PEFT's blank card gives way to the user's
-                (out.staged / "README.md").unlink(missing_ok=True)
+            if out.is_users(_CARD_FILE):  # PEFT's blank card gives way to the user's
+                (out.staged / _CARD_FILE).unlink(missing_ok=True)
             plot_losses(history, out.staged / _PLOT_FILE)
             record = {
                 "settings": job.options,

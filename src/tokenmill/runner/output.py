@@ -42,6 +42,8 @@ class _Unfinished(msgspec.Struct):
 
 
 class _Moves(msgspec.Struct):
+    """A publication, noted before it begins, so that the next run can finish it after a kill."""
+
     leaving: list[str]
     arriving: list[str]
 
@@ -56,11 +58,18 @@ class Output:
 
     `reserved` has glob patterns for the files that the command writes, or that a reader would
     take for its own. A user's file of such a name is refused before any work.
+
+    Once it is open, `earlier` is the ledger of what was there, and `finished` is that same ledger
+    if the job has nothing left to do.
     """
 
     ledger_name = ".tokenmill.json"
     # Whether a listed file that differs is damage to repair, and not an edit of the user's.
     repairs = False
+    # Files that the user may edit or delete, while the output still counts as finished.
+    incidental: tuple[str, ...] = ()
+    # Whether a corrected job can use the work of one that stopped on bad input or options.
+    shares_work = True
 
     def __init__(self, path: str | Path, *, overwrite: bool, reserved: Sequence[str] = ()) -> None:
         if _URL.match(str(path)):
@@ -73,6 +82,7 @@ class Output:
         self._lock = self.root / f"{hidden}.lock"
         self.work = self.root / f"{hidden}-work"
         self.staged, self.kept = self.work / "staged", self.work / "kept"
+        self._unfinished, self._moves = self.work / "unfinished.json", self.work / "moves.json"
         self.earlier: Ledger | None = None
         self.finished: Ledger | None = None
 
@@ -93,11 +103,14 @@ class Output:
                 self._finish_moves()
                 self.look(job)
                 self._refuse_overlap(read)
-                if not self.finished:
-                    self._admit()
-                    self._clear_leftovers()
-                    self.staged.mkdir(parents=True)
-                    save(self.work / "unfinished.json", _Unfinished(job))
+                if job and self.finished:
+                    self._spare_other_work(job)
+                    yield self
+                    return
+                self._admit()
+                self._clear_leftovers()
+                self.staged.mkdir(parents=True)
+                save(self._unfinished, _Unfinished(job))
                 try:
                     yield self
                 except BaseException as error:
@@ -113,7 +126,8 @@ class Output:
         """Set `earlier`, and `finished` if that is the whole result of `job`. Writes nothing."""
         self.earlier, self.finished = self._read_ledger(), None
         if job and self.earlier and self.earlier.job and not job.differences(self.earlier.job):
-            damages = (info.damage(self.root / name) for name, info in self.earlier.files.items())
+            needed = (each for each in self.earlier.files.items() if each[0] not in self.incidental)
+            damages = (info.damage(self.root / name) for name, info in needed)
             self._damage = next(filter(None, damages), None)
             self.finished = None if self._damage else self.earlier
 
@@ -131,7 +145,10 @@ class Output:
         return TokenmillError(f"{path} is both input and output. Choose another output.")
 
     def _refuse_overlap(self, read: set[Path]) -> None:
-        root = self.root.resolve()
+        root, work = self.root.resolve(), f"{self.work.resolve()}{os.sep}"
+        for path in read:
+            if str(path).startswith(work):  # such as a checkpoint, which publishing would delete
+                raise self._overlap(path)
         for name in [*self._listed(), *self._shared(), *files_in(self.root, self.reserved)]:
             inner = [root / folder for folder in Path(name).parents[:-1]]
             if not read.isdisjoint([root / name, *inner]):
@@ -150,11 +167,11 @@ class Output:
     def _admit(self) -> None:
         """Raise unless this job may write here."""
         job, earlier = self._job, self.earlier
-        unfinished = load(self.work / "unfinished.json", _Unfinished)
+        unfinished = load(self._unfinished, _Unfinished)
         if not self._overwrite and self._is_occupied():
             if job and earlier and earlier.job:
                 for name in earlier.files:
-                    if (self.root / name).exists() and not self._is_untouched(name):
+                    if name not in self.incidental and self.is_users(name):
                         raise TokenmillError(
                             f"{self.root / name} has changed since {earlier.job.command} wrote it. "
                             "Choose another output, or pass --overwrite."
@@ -187,6 +204,7 @@ class Output:
         )
 
     def _require_ours(self, names: Iterable[str]) -> None:
+        """Raise if writing these files would replace something of the user's."""
         listed, shown = self._listed(), self._shown()
         others = self._shared() | ({self.ledger_name} if self.earlier else set())
         for name in names:
@@ -219,6 +237,7 @@ class Output:
         return kept
 
     def _shown(self) -> list[Path]:
+        """The links that `show` has made."""
         with os.scandir(self.root) as entries:
             links = [Path(entry) for entry in entries if entry.is_symlink()]
         return [link for link in links if link.readlink().parts[:1] == (self.work.name,)]
@@ -233,14 +252,25 @@ class Output:
 
     def _stop(self, error: BaseException) -> None:
         """Keep what a later run can use, and nothing else."""
-        if (self.work / "moves.json").exists():
-            self._finish_moves()
-        elif self.finished or not any(path.is_file() for path in self.kept.rglob("*")):
-            self._remove_work()
+        self._finish_moves()
+        self._trim_work()
+        at_fault = isinstance(error, TokenmillError) and not isinstance(error, TransientError)
+        if at_fault and self.shares_work and self.work.exists():
+            save(self._unfinished, _Unfinished(self._job, refused=True))
+
+    def _spare_other_work(self, finished: Job) -> None:
+        """A replacement that was interrupted must still resume after the finished job is rerun."""
+        unfinished = load(self._unfinished, _Unfinished)
+        if unfinished and unfinished.job and finished.differences(unfinished.job):
+            self._trim_work()
         else:
+            self._remove_work()
+
+    def _trim_work(self) -> None:
+        if any(path.is_file() for path in self.kept.rglob("*")):
             shutil.rmtree(self.staged, ignore_errors=True)
-            if isinstance(error, TokenmillError) and not isinstance(error, TransientError):
-                save(self.work / "unfinished.json", _Unfinished(self._job, refused=True))
+        else:
+            self._remove_work()
 
     def _remove_work(self) -> None:
         if self.work.exists():
@@ -281,12 +311,12 @@ class Output:
                     os.fsync(file.fileno())
         for link in self._shown():
             link.unlink()
-        save(self.work / "moves.json", _Moves(leaving, arriving))
+        save(self._moves, _Moves(leaving, arriving))
         self._finish_moves()
 
     def _finish_moves(self) -> None:
         """Safe to repeat. All old files go before a new one comes, so that none are ever mixed."""
-        if (moves := load(self.work / "moves.json", _Moves)) is None:
+        if (moves := load(self._moves, _Moves)) is None:
             return
         waiting = [name for name in moves.arriving if (self.staged / name).exists()]
         arrived = set(moves.arriving).difference(waiting)
@@ -300,7 +330,7 @@ class Output:
         for folder in sorted({f for name in gone for f in Path(name).parents[:-1]}, reverse=True):
             with suppress(OSError):
                 (self.root / folder).rmdir()
-        (self.work / "moves.json").unlink()
+        self._moves.unlink()
         self._remove_work()
 
 

@@ -43,7 +43,7 @@ class Receipt(msgspec.Struct, Generic[Result]):
 
 
 class Task(NamedTuple):
-    """`size` is its share of the progress, and `payload` is what the work is given."""
+    """A unit of work. `size` is its share of the progress; `payload` is what the work is given."""
 
     key: str
     size: int
@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
 
 class TaskStopped(Exception):
-    """The input of a task ends the run. Of several such, the first in input order is raised."""
+    """The input of a task ends the run. `task` is the index of the first such, in input order."""
 
     task = 0
 
@@ -121,10 +121,13 @@ class Runner(Generic[Result]):
 
     def _is_sound(self, extent: Extent) -> bool:
         """A machine that loses power can lose what it had written, and a user can edit it."""
-        path = self._output.root / extent.name
-        return (path.is_file() or not extent.size) and checksum(
-            self.read(extent)
-        ) == extent.checksum
+        if not extent.size:
+            return True
+        path, earlier = self._output.root / extent.name, self._output.earlier
+        # A file that has grown still has the stretch, but `adopt` would take all of it.
+        whole = earlier.files.get(extent.name, extent) if earlier else extent
+        fits = path.is_file() and path.stat().st_size == whole.size
+        return fits and checksum(self.read(extent)) == extent.checksum
 
     def pending(self) -> list[Task]:
         """The tasks still to do. Of those with one key, such as two copies of a file, the first."""

@@ -11,15 +11,16 @@ from tokenmill.core.hashing import FileInfo
 from tokenmill.runner.job import Job
 from tokenmill.runner.ledger import Ledger, describe_files, files_in, load
 
+_TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
-    *("chat_template.jinja", "extension.json"),
+    *(_TEMPLATE_FILE, "extension.json"),
 )
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors"),
     *("model-*-of-*.safetensors", "model.safetensors.index.json"),
 )
-_TRAINING_FILES = ("adapter_config.json", "adapter_model.safetensors", "training.json", "loss.svg")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def unlisted_file(path: Path) -> Ledger | None:
@@ -41,22 +42,28 @@ def unlisted_file(path: Path) -> Ledger | None:
 def unlisted_folder(folder: Path) -> Ledger | None:
     """For an output of a `tokenizer` or `model` command."""
     run = load(folder / "training.json", dict[str, Any]) or {}
-    names = files_in(folder, [*_TOKENIZER_FILES, *_MODEL_FILES])
-    if isinstance(settings := run.get("settings"), dict):
-        names += files_in(folder, _TRAINING_FILES)
+    if isinstance(settings := run.get("settings"), dict) and "tune" in settings:
+        whole = settings["tune"] == "full"
+        trained = _MODEL_FILES if whole else _ADAPTER_FILES
+        names = files_in(folder, [*_TOKENIZER_FILES, *trained, "training.json", "loss.svg"])
         card = folder / "README.md"
         if card.is_file() and b"# Model Card for Model ID" in card.read_bytes():  # PEFT's blank
             names.append(card.name)
-        weights = "model*.safetensors" if settings.get("tune") == "full" else _TRAINING_FILES[1]
+        weights = "model*.safetensors" if whole else "adapter_model.safetensors"
         files = describe_files(folder, names)
         if not ("summary" in run and any(folder.glob(weights))):
             files[weights.replace("*", "")] = FileInfo(0, "")  # missing, so it is not finished
         return Ledger(files, Job("model train", settings), run.get("summary"))
+    names = files_in(folder, [*_TOKENIZER_FILES, *_MODEL_FILES])
+    if "config.json" not in names:
+        # Beside a tokenizer, weights are the user's. So is a template, unless a base gave it.
+        theirs = _MODEL_FILES if "extension.json" in names else [*_MODEL_FILES, _TEMPLATE_FILE]
+        names = sorted(set(names).difference(files_in(folder, theirs)))
     return Ledger(describe_files(folder, names)) if _is_marked(folder, names) else None
 
 
 def _is_marked(folder: Path, names: list[str]) -> bool:
-    """Its `tokenizer_config.json` has a layout that transformers does not write."""
+    """Whether the release wrote the folder: it lays out `tokenizer_config.json` its own way."""
     config = load(folder / "tokenizer_config.json", dict[str, Any])
     if config is None or any(folder.glob(".tokenmill*.json")):
         return False

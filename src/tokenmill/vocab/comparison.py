@@ -142,10 +142,8 @@ def compare(
     from tokenmill.vocab.comparison_views import comparison_page
 
     reading = select(CorpusOptions, locals())
-    corpus, other = (
-        Corpus(on, reading),
-        Corpus(general, reading.for_other_text()) if general else None,
-    )
+    corpus = Corpus(on, reading)
+    other = Corpus(general, reading.for_other_text()) if general else None
     read: list[str | Path] = [
         *corpus.locations,
         *(other.locations if other else []),

@@ -62,12 +62,11 @@ def sample_passages(texts: Iterable[str], *, sample_mb: float, seed: int) -> Sam
 
 
 def hold_out(passages: list[str], share: float, seed: int) -> tuple[list[str], list[str]]:
-    """Split by content, so that copies of a passage stay on one side."""
+    """The passages to learn from, and those held out. Copies of one stay on one side."""
     sides: tuple[list[str], list[str]] = ([], [])
     for passage in passages:
-        sides[xxhash.xxh3_64_intdigest(passage.encode(), seed % 2**64) < share * 2**64].append(
-            passage
-        )
+        held = xxhash.xxh3_64_intdigest(passage.encode(), seed % 2**64) < share * 2**64
+        sides[held].append(passage)
     return sides if sides[0] else (passages, [])
 
 

@@ -160,7 +160,9 @@ def build(
     with out.open(job, {path for unit in units for path, _ in unit.reads}):
         if out.finished:
             summary = msgspec.convert(out.finished.result, BuildSummary)
-            return msgspec.structs.replace(summary, files_resumed=len(names))
+            summary.output, summary.files_resumed = str(out.path), len(names)
+            summary.failures_file = str(out.final_path(listing)) if summary.failed else None
+            return summary
         tasks = [
             Task(job.task_key(asked, each), 1, unit)
             for each, unit in zip(inputs, units, strict=True)

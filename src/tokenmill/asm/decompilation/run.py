@@ -116,7 +116,7 @@ def decompile(
         generator = Generator(model, precision)
         prompts, started = [decompile_prompt(listing.asm) for listing in listings], time.monotonic()
         batches = list(generator.batches(prompts, max_new_tokens=max_new_tokens, size=batch_size))
-        same = [each.version for each in weights], max_new_tokens, precision
+        same = [each.version for each in weights], asked.max_new_tokens, precision
         texts = ([prompts[index] for index in batch] for batch in batches)
         tasks = [Task(job.task_key(same, batch), len(batch), batch) for batch in texts]
 
