@@ -102,7 +102,7 @@ def encoder_for(tokenizer, template=None, **options):
         errors, notes = [], ChatNotes()
         given = [Record(fields, line) for line, fields in enumerate(records, 1)]
         made = encoder(given, lambda record, error: errors.append(str(error)), notes)
-        notes.tokens_in_longest_sample = 0
+        notes.tokens_in_longest_sample = notes.chats = 0
         cuts = list(map(slice, made.offsets[:-1], made.offsets[1:]))
         ids, masks = ([array[cut].tolist() for cut in cuts] for array in (made.ids, made.mask))
         texts = [marked(tokenizer, *pair) for pair in zip(ids, masks, strict=True)]

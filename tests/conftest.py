@@ -7,6 +7,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Asking takes seconds for each new tokenizer, so only the tests of that turn it on.
+os.environ["TOKENMILL_ASK_TRANSFORMERS"] = "0"
+
 HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 DATA_TOKENIZERS = {
     "qwen3": "qwen3",

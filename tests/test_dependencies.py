@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tokenmill
-from tokenmill.chat.sandbox import Sandbox, takes_context
+from tokenmill.chat.sandbox import TemplateSandbox, takes_context
 from tokenmill.core.options import select
 from tokenmill.model.recipe import Recipe, trainer_arguments
 
@@ -86,7 +86,7 @@ def test_jinja_still_renders_and_calls_as_the_sandbox_assumes():
         "{% set ns = namespace(n=0) %}{% for w in words %}{% set u = w %}"
         "{% set ns.n = ns.n + 1 %}{{ u.split(sep='b')[0] }}{{ loop.index }}{% endfor %}{{ ns.n }}"
     )
-    box, words = Sandbox(datetime.now()), ["abc", "xby"]
+    box, words = TemplateSandbox(datetime.now()), ["abc", "xby"]
     stock = ImmutableSandboxedEnvironment().from_string(source).render(words=words)
     assert box.renderer(source, {})(words=words) == stock == "a1x22"
     assert takes_context(box.filters["map"]) and not takes_context(box.filters["trim"])

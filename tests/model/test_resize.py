@@ -6,6 +6,7 @@ import torch
 import transformers
 from tiny_models import load, logits_of_every_token, make_model, make_network, make_tokenizer
 
+import tokenmill
 from tokenmill import model, vocab
 from tokenmill.core.errors import TokenmillError
 
@@ -133,3 +134,19 @@ def test_a_model_that_cannot_be_loaded_gives_one_error(tmp_path, damage):
     with pytest.raises(TokenmillError, match=r"Cannot load the model|lacks 1 of"):
         model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "out")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("rows", [256, 258])
+def test_declared_tokens_keep_their_rows_and_get_one_if_they_have_none(tmp_path, rows):
+    base = make_model(tmp_path / "base", rows=rows)
+    (base / "added_tokens.json").write_text('{"<|stop|>": 256, "<|go|>": 257}')
+    (tmp_path / "a.txt").write_text("mite " * 50)
+    tokenmill.vocab.extend(
+        base, tmp_path / "a.txt", tmp_path / "more", new_tokens=2, check_transformers=False
+    )
+    model.resize(base, tmp_path / "more", tmp_path / "out")
+    before, after = (
+        load(folder).get_input_embeddings().weight for folder in (base, tmp_path / "out")
+    )
+    assert len(after) == 260 and after[:rows].equal(before)
+    assert rows > 256 or torch.allclose(after[256], before.mean(0))

@@ -215,3 +215,26 @@ def test_the_users_checkpoints_and_card_outlive_a_run(tmp_path, base, dataset):
         path.write_text("mine")
     model.train(base, dataset, tmp_path / "out", save_every=2, overwrite=True, **STEADY)
     assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_a_trained_model_is_served_with_the_template_and_the_stop_that_it_learnt(tmp_path):
+    base = make_model(tmp_path / "base", rows=258)
+    (base / "added_tokens.json").write_text('{"<|stop|>": 256}')
+    (tmp_path / "template").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|stop|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
+    tokenmill.sft(
+        source, base, tmp_path / "data", template=tmp_path / "template", seq_len=32, val=0
+    )
+    model.train(base, tmp_path / "data", tmp_path / "adapter", steps=1)
+    model.merge(tmp_path / "adapter", tmp_path / "merged")
+    [document] = tokenmill.open_dataset(tmp_path / "data").documents()
+    served = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
+    assert served.apply_chat_template(chat)["input_ids"] == document.ids.tolist()
+    assert (served.eos_token_id, load(tmp_path / "merged").generation_config.eos_token_id) == (
+        256,
+        [0, 256],
+    )

@@ -96,6 +96,9 @@ WRITERS = {
         ),
         TOKENIZER,
     ),
+    "tokenizer convert": Writer(
+        lambda out, n, **o: vocab.convert("pieces-0", out, bos=["none", "<s>"][n], **o), "pieces-0"
+    ),
     "tokenizer compare": Writer(
         lambda out, n, **o: vocab.compare(
             [TOKENIZER], on=TEXT, general=TEXT, words=str(n), html=out

@@ -306,3 +306,13 @@ def test_open_datasets_share_one_cap_on_mappings(corpus, tiny, tmp_path, monkeyp
         assert [row.ids.tolist() for row in dataset] == expected
     if (maps := Path("/proc/self/maps")).exists():
         assert 20 <= maps.read_text().count(str(tmp_path / "out/shards")) <= 25
+
+
+def test_a_template_that_was_edited_in_the_output_is_not_replaced(corpus, tiny, tmp_path):
+    build = partial(tokenmill.sft, corpus, tiny, tmp_path / "out", overwrite=True, workers=1)
+    build(template="alpaca")
+    edited = tmp_path / "out/tokenizer/chat_template.jinja"
+    edited.write_text("mine")
+    with pytest.raises(TokenmillError, match="both input and output"):
+        build(template=edited)
+    assert edited.read_text() == "mine"

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.text.chunk import Chunker, LimitTooSmallError
+from tokenmill.text.chunk import LimitTooSmallError, Splitter
 
 TINY = ["byte-level", "sentencepiece-bytes", "sentencepiece-lossy", "word-piece", "tiny-nano"]
 REAL = ["qwen3", "llama", "asm4000", "nano"]
@@ -26,7 +26,7 @@ texts = st.lists(runs | st.text(st.characters(codec="utf-8", max_codepoint=0x2FF
 
 
 def spans_of(tokenizer, text, max_tokens, **options):
-    return list(Chunker(tokenizer, max_tokens, **options).split([text])[0])
+    return list(Splitter(tokenizer, max_tokens, **options).split([text])[0])
 
 
 def pieces_of(tokenizer, text, max_tokens, **options):

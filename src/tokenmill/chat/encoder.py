@@ -79,6 +79,7 @@ class ChatEncoder:
             notes.truncated_samples += int(np.count_nonzero((lengths < whole)[kept]))
             sources = [sources[index] for index in kept]
         for index in kept:
+            notes.chats += not samples[index].bare
             notes.samples_spelling_control_tokens += samples[index].escaped
             if noted := samples[index].notes:
                 notes.add(noted)

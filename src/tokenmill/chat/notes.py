@@ -52,6 +52,7 @@ class ChatNotes(Counts):
     LARGEST = ("tokens_in_longest_sample",)
     ALWAYS_SHOWN = ("truncated_samples", "turns_past_the_row", "unknown_tokens")
 
+    chats: int = 0
     dropped_reasoning_turns: int = 0
     dropped_reasoning_characters: int = 0
     unprompted_reasoning_turns: int = 0

@@ -42,9 +42,8 @@ class SampleMaker:
     def __init__(self, tokenizer: Tokenizer, options: SampleOptions) -> None:
         self._tokenizer = tokenizer
         self._options = options
-        variables = _token_variables(tokenizer) | options.template_var
-        if options.eos is not None:
-            variables["eos_token"] = options.eos
+        ending = {} if options.eos is None else {"eos_token": options.eos}
+        variables = token_variables(tokenizer) | ending | options.template_var
         markers = marker_tokens(tokenizer)
         self._finders = {
             name: SpanFinder(ChatTemplate(source, variables), markers)
@@ -119,7 +118,7 @@ class SampleMaker:
         return None if hidden == given else Chat(hidden[0], chat.turns, hidden[1])
 
 
-def _token_variables(tokenizer: Tokenizer) -> dict[str, Any]:
+def token_variables(tokenizer: Tokenizer) -> dict[str, Any]:
     """The special tokens by name, as transformers passes them, and the tokenizer's own BOS."""
     named = tokenizer.config.get("extra_special_tokens")
     named = {**tokenizer.config, **named} if isinstance(named, dict) else tokenizer.config

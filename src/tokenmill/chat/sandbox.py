@@ -52,7 +52,7 @@ class TemplateNamespace(Namespace):
         self.__dict__[name] = value
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
+class TemplateSandbox(ImmutableSandboxedEnvironment):
     """Answers at once for what the sandbox always allows, and asks the sandbox about the rest."""
 
     def __init__(self, now: datetime) -> None:

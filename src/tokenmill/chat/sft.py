@@ -1,6 +1,7 @@
 """`tokenmill sft`: conversations and completions to rows with loss masks."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,12 @@ from tokenmill.chat.builtin import BUILTIN_TEMPLATES
 from tokenmill.chat.encoder import ChatOptions
 from tokenmill.chat.notes import advice, warn_of
 from tokenmill.chat.samples import TrainOn
+from tokenmill.chat.serving import (
+    trained_tokenizer,
+    turn_end,
+    warn_unless_it_stops,
+    warn_unless_rendered_alike,
+)
 from tokenmill.chat.shapes import ShapeReader
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.core.decoding import read_as_utf8
@@ -23,8 +30,9 @@ from tokenmill.sources.find import Inputs
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.tokenizer import EngineChoice, Tokenizer
-from tokenmill.tokenizer.core import TokenizerSource
+from tokenmill.tokenizer.core import TokenizerSource, local_paths
 from tokenmill.tokenizer.files import template_text
+from tokenmill.tokenizer.served import warn_unless_served
 
 
 def sft(
@@ -45,7 +53,7 @@ def sft(
     group_by: str | None = None,
     seed: int = 0,
     dedup: bool = False,
-    eos: str | None = None,
+    eos: Annotated[str | None, Flag("TOKEN")] = None,
     parse_special: bool = False,
     encoding: str | None = None,
     limit: int | None = None,
@@ -65,7 +73,7 @@ def sft(
 
     Args:
         inputs: Files, folders, globs or URLs: JSON Lines, JSON, Parquet or CSV, bare or compressed.
-        tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
+        tokenizer: A hub name, perhaps with @REVISION; a folder; or one tokenizer file.
         output: The folder to write.
         seq_len: Tokens in a row, exactly. For a block size of 512 (Nano), give 513.
         pack: `none` pads one conversation a row; `best-fit` packs whole ones.
@@ -97,9 +105,8 @@ def sft(
     require_choice("--overlong", overlong, ("reject", "truncate"))
     out, rows = DatasetOutput(output, overwrite=overwrite), select(RowOptions, locals())
     loaded = Tokenizer.load(tokenizer, engine)
-    if eos is not None and loaded.token_to_id(eos) is None:
-        raise TokenmillError(f"--eos {eos!r} is not a token of {loaded.name}.")
     resolved = {
+        "eos": loaded.role_token("eos") if eos is None else loaded.find_token("--eos", eos),
         "template": _template_sources(template, loaded),
         "template_var": msgspec.to_builtins(dict(template_var or {})),
         "rename": dict(rename or {}),
@@ -110,6 +117,8 @@ def sft(
     ShapeReader(options.rename)
     for source in options.template.values():
         ChatTemplate(source, options.template_var)
+    warn_unless_rendered_alike(loaded, options, warn_unless_served(loaded).chat)
+    end = cache(lambda: turn_end(loaded, options))
     summary, notes = DatasetBuild(
         command="sft",
         output=out,
@@ -119,8 +128,12 @@ def sft(
         reading=ReadOptions(encoding=encoding, limit=limit),
         rules=RejectionRules(strict, max_rejected),
         workers=Workers(workers, executor),
+        to_ship=lambda notes, _: trained_tokenizer(loaded, options, end() if notes.chats else None),
+        also_reads=local_paths(template) if template else [],
         advise=advice,
     ).run(inputs)
+    if notes.chats:
+        warn_unless_it_stops(loaded, end())
     warn_of(summary.records, notes, per_turn=per_turn)
     return summary
 
@@ -131,11 +144,13 @@ def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict
             raise TokenmillError(f"The tokenizer in {template} has no chat template.")
         return borrowed
     if template is None:
-        builtin = tokenizer.file_kind.builtin_template
-        own = BUILTIN_TEMPLATES[builtin] if builtin else tokenizer.chat_template
-        if isinstance(own, dict):
-            return {name: own[name] for name in ("default", "tool_use") if name in own}
-        return {"default": own} if own else {}
+        if builtin := tokenizer.file_kind.builtin_template:
+            return {"default": BUILTIN_TEMPLATES[builtin]}
+        return {
+            name: text
+            for name, text in tokenizer.chat_templates.items()
+            if name in ("default", "tool_use")
+        }
     path = Path(template).expanduser()
     if not path.is_file():
         if str(template) not in BUILTIN_TEMPLATES:

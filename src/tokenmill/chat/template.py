@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tokenmill.chat.notes import TEMPLATE_RAISED
-from tokenmill.chat.sandbox import Sandbox
+from tokenmill.chat.sandbox import TemplateSandbox
 from tokenmill.chat.shapes import Message
 from tokenmill.chat.watcher import Watcher
 from tokenmill.core.errors import RecordError, TokenmillError
@@ -41,7 +41,7 @@ class ChatTemplate:
                 f"--template-var date={date} is not a date such as {DEFAULT_DATE}."
             ) from None
         self._source, self._variables, self._now = source, {"documents": None, **variables}, now
-        self._render = Sandbox(now).renderer(source, self._variables)
+        self._render = TemplateSandbox(now).renderer(source, self._variables)
         self._knows_developer = "developer" in source
         self._wants_parts = False
         if not self._shows_text():

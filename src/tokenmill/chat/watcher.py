@@ -17,7 +17,7 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from tokenmill.chat.sandbox import Sandbox, TemplateNamespace, own_keywords, takes_context
+from tokenmill.chat.sandbox import TemplateNamespace, TemplateSandbox, own_keywords, takes_context
 
 HOLE = "hole5180293746x{}x"
 HOLES = re.compile(HOLE.format(r"(\d+)"))
@@ -97,7 +97,7 @@ def _filter(name: str, value: nodes.Node, *args: nodes.Node) -> nodes.Filter:
     return nodes.Filter(value, name, list(args), [], None, None, lineno=value.lineno)
 
 
-class Watcher(Sandbox):
+class Watcher(TemplateSandbox):
     """Render messages that are each a `HOLE`, with any white space around it.
 
     If that raises nothing, other words give the same text with the holes filled, provided they

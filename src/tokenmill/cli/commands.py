@@ -2,7 +2,7 @@
 
 GROUPS = {
     "": "Turn raw text into training-ready tokens, and fit tokenizers and models to a domain.",
-    "tokenizer": "Train, merge, extend and compare tokenizers.",
+    "tokenizer": "Train, merge, extend, convert and compare tokenizers.",
     "asm": "Build a corpus of assembly from C.",
     "model": "Fit a model to a tokenizer, train it, merge it and measure it.",
     "decompile": "Turn assembly into C with a model, and score the C.",
@@ -21,6 +21,7 @@ COMMANDS = {
     "tokenizer train": ("vocab.training:train", "Train a new tokenizer."),
     "tokenizer merge": ("vocab.merging:merge", "Append one SentencePiece model to another."),
     "tokenizer extend": ("vocab.extension:extend", "Add tokens for a domain or a language."),
+    "tokenizer convert": ("vocab.conversion:convert", "Make an ordinary folder of another file."),
     "tokenizer compare": ("vocab.comparison:compare", "Put tokenizers side by side on a corpus."),
     "asm build": ("asm.corpus.build:build", "Compile and disassemble a folder of C."),
     "asm lines": ("asm.corpus.lines:lines", "Write one instruction a line."),

@@ -80,5 +80,5 @@ def file_checksum(path: Path) -> str:
 
 
 def value_checksum(*values: object) -> str:
-    """Of anything that JSON can hold, whatever the order of its keys."""
-    return checksum([msgspec.json.encode(values, order="deterministic")])
+    """Of anything that JSON can hold."""
+    return checksum([msgspec.json.encode(values)])

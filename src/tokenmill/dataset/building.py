@@ -6,7 +6,7 @@
 3. It shuffles and packs each split, and writes the manifest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic
 
@@ -25,7 +25,7 @@ from tokenmill.dataset.conversion import (
 from tokenmill.dataset.duplicates import document_tables, list_duplicates
 from tokenmill.dataset.encoding import EncoderOptions, Notes, WriteShard, Written
 from tokenmill.dataset.holdout import held_out
-from tokenmill.dataset.indexing import LONGEST_ROW, SplitIndexer
+from tokenmill.dataset.indexing import Layout, SplitIndexer
 from tokenmill.dataset.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, Origin, ShardInfo
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
@@ -41,25 +41,25 @@ from tokenmill.sources.rules import RejectionRules
 from tokenmill.tokenizer import Tokenizer
 
 
-class RowOptions(msgspec.Struct, frozen=True):
+class RowOptions(Layout, frozen=True):
     """How documents are divided and laid out in rows. A change here tokenizes nothing."""
 
-    seq_len: int
-    pack: str
-    seed: int
     val: float
     val_seed: int
     dedup: bool
 
     def __post_init__(self) -> None:
-        for name in ("seq_len", "seed", "val_seed"):
-            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
-        require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
+        super().__post_init__()
+        whole_number("val_seed", self.val_seed)
         require_range("--val", self.val, 0, 1)
 
 
 class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
-    """One run of `pretrain` or `sft`. `advise` words the fix for a run that rejects too much."""
+    """One run of `pretrain` or `sft`.
+
+    `to_ship` gives the tokenizer that the dataset carries, from the notes and the EOS's id.
+    `advise` words the fix for a run that rejects too much.
+    """
 
     command: str
     output: DatasetOutput
@@ -69,6 +69,8 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
     reading: ReadOptions
     rules: RejectionRules
     workers: Workers
+    to_ship: Callable[[Notes, int | None], Tokenizer]
+    also_reads: Sequence[str | Path] = ()
     advise: Callable[[RecordCounts, Notes], str] = lambda counts, notes: ""
 
     def run(self, inputs: Inputs) -> tuple[DatasetSummary, Notes]:
@@ -78,7 +80,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
     def _build(self, files: list[InputFile]) -> tuple[DatasetSummary, Notes]:
         output, reading, notes_type = self.output, self.reading, type(self.encoding.new_notes())
         job = tokenizing_job(self.command, self.tokenizer, files, reading, self.encoding, self.rows)
-        with output.open(job, [file.location for file in files]):
+        with output.open(job, [*(file.location for file in files), *self.also_reads]):
             if output.finished:
                 summary = summarise(output.path, output.manifest, reused=True)
                 notes = msgspec.convert(summary.counters, notes_type)
@@ -92,7 +94,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
             manifest = self._describe(job, run, notes)
             _stage_shards(output, run)
             self._index(manifest, run, notes)
-            for name, content in self.tokenizer.files.items():
+            for name, content in self.to_ship(notes, manifest.eos_id).files.items():
                 with checked_file(
                     output.staged, f"{TOKENIZER_FOLDER}/{name}", output.files
                 ) as file:

@@ -1,15 +1,15 @@
 """What `repack` and `mix` share: a new index over the shards of finished datasets."""
 
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, get_args
 
 import msgspec
 import numpy as np
 
 from tokenmill.core.atomic import link_or_copy
-from tokenmill.core.errors import TokenmillError, require_choice, require_range, whole_number
+from tokenmill.core.errors import TokenmillError
 from tokenmill.core.hashing import FileInfo, checked_file, read_blocks
 from tokenmill.dataset.conversion import (
     live_counts,
@@ -18,7 +18,7 @@ from tokenmill.dataset.conversion import (
     stored_engine,
     stored_job,
 )
-from tokenmill.dataset.indexing import LONGEST_ROW
+from tokenmill.dataset.indexing import Layout
 from tokenmill.dataset.manifest import REJECTED_FILE, SPLITS, TOKENIZER_FOLDER, Manifest, StoredJob
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.reader import Dataset
@@ -26,22 +26,6 @@ from tokenmill.dataset.summary import DatasetSummary, summarise
 from tokenmill.runner.job import Job
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import EngineReport
-
-Packing = Literal["concat", "best-fit", "none"]
-
-
-class Layout(msgspec.Struct, frozen=True):
-    """How documents are shuffled and laid out in rows."""
-
-    seq_len: int
-    pack: str
-    seed: int
-
-    def __post_init__(self) -> None:
-        for name in ("seq_len", "seed"):
-            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
-        require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
-        require_choice("--pack", self.pack, get_args(Packing))
 
 
 def derive(
@@ -55,7 +39,7 @@ def derive(
     """Make a dataset of the sources' shards. `options` are structs that `write_splits` goes by."""
     inputs = [source.as_input() for source in sources]
     job = Job.of(
-        command, *options, layout, tokenizer=sources[0].manifest.job.tokenizer, inputs=inputs
+        command, *options, layout, tokenizer=_lead(sources).manifest.job.tokenizer, inputs=inputs
     )
     with output.open(job, [source.folder for source in sources]):
         if output.finished:
@@ -70,6 +54,11 @@ def derive(
             source.require_unchanged()
         output.publish_dataset(manifest)
     return summarise(output.path, manifest)
+
+
+def _lead(sources: list[Dataset]) -> Dataset:
+    """The source whose tokenizer is carried on: the first with chats, for its template."""
+    return next((source for source in sources if source.manifest.masked), sources[0])
 
 
 def _check_conversations(source: Dataset, seq_len: int, pack: str) -> None:
@@ -125,11 +114,16 @@ def _adopt_shards(
             origin = len(manifest.origins) + shard.origin
             manifest.shards.append(msgspec.structs.replace(shard, origin=origin))
         manifest.origins += source.manifest.origins
-        # Tokenizers with one vocabulary may still differ, and `verify` needs each origin's own.
+    # Tokenizers with one vocabulary may still differ, and `verify` needs each origin's own.
+    owners: dict[str, Dataset] = {}
+    for source in (_lead(sources), *sources):
         own = tokenizer_folder(manifest, source.manifest.job)
         for name in source.manifest.files:
-            renamed = name.replace(f"{TOKENIZER_FOLDER}/", f"{own}/")
-            if name.startswith(TOKENIZER_FOLDER) and renamed not in output.files:
+            renamed = re.sub(f"^{TOKENIZER_FOLDER}/", f"{own}/", name)
+            if (
+                name.startswith(TOKENIZER_FOLDER)
+                and owners.setdefault(renamed.split("/")[0], source) is source
+            ):
                 stage(source, name, renamed, shutil.copyfile)
     with checked_file(output.staged, REJECTED_FILE, output.files) as listing:
         for source in sources:

@@ -1,9 +1,12 @@
 """Shuffle a split's documents across the whole corpus, pack them, and write its index."""
 
 from collections.abc import Iterator
+from typing import Literal, get_args
 
+import msgspec
 import numpy as np
 
+from tokenmill.core.errors import require_choice, require_range, whole_number
 from tokenmill.core.hashing import checked_file
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.dataset.buckets import Buckets
@@ -14,6 +17,23 @@ from tokenmill.dataset.tables import ROW_END, SPAN, Table, raw
 
 LONGEST_ROW = 2**31 - 1
 _KEYED_SPAN = np.dtype([("key", "<u8"), ("span", SPAN)])
+
+
+Packing = Literal["concat", "best-fit", "none"]
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How documents are shuffled and laid out in rows."""
+
+    seq_len: int
+    pack: str
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name in ("seq_len", "seed"):
+            msgspec.structs.force_setattr(self, name, whole_number(name, getattr(self, name)))
+        require_range("--seq-len", self.seq_len, 2, LONGEST_ROW)
+        require_choice("--pack", self.pack, get_args(Packing))
 
 
 def ordinals(shards: list[ShardInfo], spans: Table) -> Table:

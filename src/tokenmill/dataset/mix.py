@@ -15,8 +15,8 @@ from tokenmill.core.options import Flag, OutputFolder
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.core.progress import warn
 from tokenmill.dataset.buckets import Buckets
-from tokenmill.dataset.deriving import Layout, Packing, derive
-from tokenmill.dataset.indexing import SplitIndexer, ordinals
+from tokenmill.dataset.deriving import derive
+from tokenmill.dataset.indexing import Layout, Packing, SplitIndexer, ordinals
 from tokenmill.dataset.manifest import Manifest, SourceShare
 from tokenmill.dataset.mapping import map_table
 from tokenmill.dataset.output import DatasetOutput
@@ -97,15 +97,32 @@ def mix(
 
 
 def _check_tokenizers(names: list[str], sources: list[Dataset]) -> None:
-    if len({source.manifest.job.tokenizer for source in sources}) == 1:
-        return
-    first, *others = [source.load_tokenizer().fingerprint for source in sources]
-    for name, source, fingerprint in zip(names[1:], sources[1:], others, strict=True):
-        if fingerprint != first:
-            raise TokenmillError(
-                f"{name} ({source.manifest.tokenizer_name}) and {names[0]} "
-                f"({sources[0].manifest.tokenizer_name}) have different tokenizers, so their ids "
-                "mean different things. Build them with the same one."
+    """Refuse ids that mean different things, and warn of habits that a model cannot both learn."""
+    tokenizers = [source.load_tokenizer() for source in sources]
+    if len({source.manifest.job.tokenizer for source in sources}) > 1:
+        for name, source, tokenizer in zip(names, sources, tokenizers, strict=True):
+            if tokenizer.fingerprint != tokenizers[0].fingerprint:
+                raise TokenmillError(
+                    f"{name} ({source.manifest.tokenizer_name}) and {names[0]} "
+                    f"({sources[0].manifest.tokenizer_name}) have different tokenizers, so their "
+                    "ids mean different things. Build them with the same one."
+                )
+    habits: dict[tuple[str, str], dict[str, str]] = {}
+    for name, source, tokenizer in zip(names, sources, tokenizers, strict=True):
+        found: dict[tuple[str, str], object] = {
+            ("BOS", "--bos"): tokenizer.prefix_ids,
+            ("EOS", "--eos"): source.manifest.eos_id,
+        }
+        if source.manifest.masked:
+            found["stop token", "--template"] = tokenizer.role_token("eos")
+            found["chat template", "--template"] = tokenizer.chat_templates
+        for habit, value in found.items():
+            habits.setdefault(habit, {}).setdefault(str(value), name)
+    for (habit, option), holders in habits.items():
+        if len(holders) > 1:
+            warn(
+                f"{' and '.join(holders.values())} differ in their {habit}, and a model is served "
+                f"with only one. Unless it is to learn both, build them with the same {option}."
             )
 
 

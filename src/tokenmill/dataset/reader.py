@@ -15,6 +15,7 @@ from tokenmill.dataset.mapping import MappedFiles, map_table
 from tokenmill.dataset.tables import DOCUMENT, ROW_END, SPAN, Table, read_chunks, shard_file
 from tokenmill.runner.job import JobInput
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.habits import as_trained
 
 
 class Row(NamedTuple):
@@ -86,7 +87,12 @@ class Dataset:
         """The tokenizer that it was built with. Files that others put in `folder` do not count."""
         names = [name for name in self.manifest.files if name.startswith(f"{folder}/")]
         files = {name.partition("/")[2]: self._unchanged(name).read_bytes() for name in names}
-        return Tokenizer(files, str(self.folder / folder))
+        stored = Tokenizer(files, str(self.folder / folder))
+        # Release 7f576cd stored the tokenizer as it was given, not as the rows use it.
+        for job in (origin.job for origin in self.manifest.origins):
+            if job.revision == 0 and job.options.get("template") and folder == TOKENIZER_FOLDER:
+                return as_trained(stored, job.options["template"], {})
+        return stored
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
         with suppress(FileNotFoundError, NotADirectoryError):

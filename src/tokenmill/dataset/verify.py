@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tokenmill.core.progress import progress
 from tokenmill.dataset.conversion import live_job, live_parts, live_reading
 from tokenmill.dataset.deriving import tokenizer_folder
 from tokenmill.dataset.encoding import WriteShard
-from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, StoredInput, read_manifest
+from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, Origin, StoredInput, read_manifest
 from tokenmill.dataset.mapping import map_table
 from tokenmill.dataset.reader import Dataset, open_dataset
 from tokenmill.dataset.shards import ShardedRun
@@ -28,6 +29,8 @@ from tokenmill.sources.find import find_files
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.reader import ShardReader
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE, find_tokenizer
+from tokenmill.tokenizer.folder import settle
 
 # By name, since these packages build on this one.
 _ENCODER_OPTIONS = {"pretrain": "text.encoder:TextOptions", "sft": "chat.encoder:ChatOptions"}
@@ -134,9 +137,18 @@ class _WriteAndCompare(msgspec.Struct):
 def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
     manifest = dataset.manifest
     job, reading = manifest.origins[origin].job, live_reading(manifest.origins[origin].reading)
-    tokenizer = Tokenizer.load(dataset.load_tokenizer(tokenizer_folder(manifest, job)), "reference")
+    tokenizer, reasons = _served_tokenizer(dataset, manifest.origins[origin])
     numbers = [number for number, shard in enumerate(manifest.shards) if shard.origin == origin]
-    options = msgspec.convert(job.options, resolve(_ENCODER_OPTIONS[job.command]))
+    asked = dict(job.options)
+    own = tokenizer.chat_templates
+    if (
+        job.revision == 0
+        and "tool_use" in own
+        and asked.get("template") == {"default": own.get("default")}
+    ):
+        asked["template"] = {name: own[name] for name in ("default", "tool_use")}
+        reasons.append("it has a template for chats with tools")
+    options = msgspec.convert(asked, resolve(_ENCODER_OPTIONS[job.command]))
     stored = frozenset(manifest.files[shard_file(number, "ids")].checksum for number in numbers)
     work, files = _WriteAndCompare(WriteShard(options), stored), [*map(_find_again, job.inputs)]
     shards = [live_parts(manifest.shards[number].parts) for number in numbers]
@@ -152,11 +164,39 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
                     where = _first_difference(
                         dataset, number, output.root / receipt.files["ids"].name
                     )
+                    if reasons:
+                        raise TokenmillError(
+                            f"{dataset.folder} has the wrong ids for "
+                            f"{manifest.origins[origin].tokenizer_name}{where}: an earlier "
+                            f"tokenmill read only part of that folder, and {'; '.join(reasons)}. "
+                            "Build the dataset again with --overwrite."
+                        )
                     raise TokenmillError(
                         f"{dataset.folder / shard_file(number, 'ids')} does not have the "
                         f"reference's ids{where}. "
                         "Build the dataset again with --engine reference --overwrite."
                     )
+
+
+def _served_tokenizer(dataset: Dataset, origin: Origin) -> tuple[Tokenizer, list[str]]:
+    """An origin's tokenizer on the reference engine, and how an old dataset may have misread it.
+
+    Release 7f576cd copied only some of a folder's files, so the folder itself says more, if it is
+    still there with the same model.
+    """
+    stored = dataset.load_tokenizer(tokenizer_folder(dataset.manifest, origin.job))
+    files, reasons = stored.files, list[str]()
+    if origin.job.revision == 0:
+        with suppress(TokenmillError):
+            there = (
+                find_tokenizer(origin.tokenizer_name).files
+                if os.path.exists(origin.tokenizer_name)
+                else {}
+            )
+            main = JSON_FILE if JSON_FILE in there else SENTENCEPIECE_FILE
+            files = there if main in there and there[main] == files.get(main) else files
+        files, reasons, *_ = settle(files, stored.name)
+    return Tokenizer(files, stored.name, "reference"), reasons
 
 
 def _find_again(file: StoredInput) -> InputFile:

@@ -49,22 +49,27 @@ def add_rows(network: Any, base: Tokenizer, extended: Tokenizer, start: Start = 
     """Set a row for each new token from the base tokens that it replaces. Never shrinks."""
     import torch
 
-    if extended.vocab_size == base.vocab_size:
+    # The base's folder may itself declare tokens that the model has no rows for.
+    known = min(base.vocab_size, network.get_input_embeddings().weight.shape[0])
+    if extended.vocab_size == known:
         return
+    replacing = {token: list[int]() for token in range(known, base.vocab_size)} | _replaced_ids(
+        base, extended
+    )
     grow(network, extended.vocab_size)
     inputs, head = network.get_input_embeddings().weight, network.get_output_embeddings()
     outputs = [None if is_tied(network) else head.weight, getattr(head, "bias", None)]
     with torch.no_grad():
-        for token, parts in _replaced_ids(base, extended).items():
+        for token, parts in replacing.items():
             for matrix in (inputs, *(matrix for matrix in outputs if matrix is not None)):
-                replaced = (matrix[parts] if parts else matrix[: base.vocab_size]).float()
+                replaced = (matrix[parts] if parts else matrix[:known]).float()
                 row = replaced.mean(0)
                 # What follows a token depends most on how it ends.
                 if start == "last" and matrix is inputs and parts:
                     row = (row + replaced[-1]) / 2
                 matrix[token] = row
     if not hasattr(network.config, _FIRST_NEW_ROW):
-        setattr(network.config, _FIRST_NEW_ROW, base.vocab_size)
+        setattr(network.config, _FIRST_NEW_ROW, known)
 
 
 def grow(network: Any, rows: int) -> None:

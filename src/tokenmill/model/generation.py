@@ -10,7 +10,7 @@ from tokenmill.model.merging import load_for_inference
 Ending = Literal["finished", "cut off", "prompt too long"]
 
 
-class Completion(NamedTuple):
+class Generated(NamedTuple):
     text: str
     tokens: int
     ending: Ending
@@ -23,7 +23,7 @@ class Generator:
         self._network, self._tokenizer = load_for_inference(model, precision)
         configured = self._network.generation_config.eos_token_id
         stops = [
-            self._tokenizer.eos_id,
+            *self._tokenizer.stop_ids,
             *(configured if isinstance(configured, list) else [configured]),
         ]
         self._stops = [token for token in stops if token is not None]
@@ -41,11 +41,11 @@ class Generator:
             yield (batch := order[done : done + (size if has_room else 1)])
             done += len(batch)
 
-    def complete(self, prompts: Sequence[str], *, max_new_tokens: int) -> list[Completion]:
+    def complete(self, prompts: Sequence[str], *, max_new_tokens: int) -> list[Generated]:
         """Continue the prompts of one batch."""
         encoded = list(map(self._encode, prompts))
         if (room := self._room(max(map(len, encoded)), max_new_tokens)) < 1:
-            return [Completion("", 0, "prompt too long")] * len(prompts)
+            return [Generated("", 0, "prompt too long")] * len(prompts)
         return list(self._generate(encoded, room))
 
     def _encode(self, text: str) -> list[int]:
@@ -55,7 +55,7 @@ class Generator:
         context = loading.context_length(self._network)
         return min(max_new_tokens, context - length) if context else max_new_tokens
 
-    def _generate(self, prompts: list[list[int]], room: int) -> Iterator[Completion]:
+    def _generate(self, prompts: list[list[int]], room: int) -> Iterator[Generated]:
         import torch
         from transformers import GenerationConfig
 
@@ -83,4 +83,4 @@ class Generator:
             # Decoded after the prompt's last token, since some decoders strip a leading space.
             lead = self._tokenizer.decode(prompt[-1:])
             text = self._tokenizer.decode(prompt[-1:] + new[:end]).removeprefix(lead)
-            yield Completion(text, len(new[:end]), "cut off" if end is None else "finished")
+            yield Generated(text, len(new[:end]), "cut off" if end is None else "finished")

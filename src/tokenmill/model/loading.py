@@ -12,7 +12,7 @@ from tokenmill.core.hashing import checksum, read_blocks
 from tokenmill.core.progress import warn
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import DEFINING_FILES, EXTENSION_FILE
+from tokenmill.tokenizer.files import DEFINING_FILES, EXTENSION_FILE, stop_ids
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -136,9 +136,19 @@ def load_network(name: str | Path, dtype: str) -> Any:
     return network
 
 
-def require_rows_for(network: Any, tokenizer: Tokenizer, name: str | Path) -> None:
+def require_rows_for(
+    network: Any, tokenizer: Tokenizer, name: str | Path, *, added_too: bool = True
+) -> None:
+    """With `added_too` off, added tokens may lack rows: many folders declare a pad token so."""
     rows = network.get_input_embeddings().weight.shape[0]
-    if rows < tokenizer.vocab_size:
+    beyond = {tokenizer.id_to_token(i) for i in range(rows, tokenizer.vocab_size)} - {None}
+    if beyond and beyond <= set(tokenizer.added_tokens):
+        if added_too:
+            raise TokenmillError(
+                f"{name} has {rows:,} embedding rows, and none for {len(beyond):,} token(s) that "
+                f"its folder adds. Run: tokenmill model resize {name} -t {name} -o DIR"
+            )
+    elif beyond:
         raise TokenmillError(
             f"{name} has {rows:,} embedding rows for {tokenizer.vocab_size:,} tokens. "
             "Run tokenmill model resize on the model with its original tokenizer."
@@ -146,6 +156,12 @@ def require_rows_for(network: Any, tokenizer: Tokenizer, name: str | Path) -> No
 
 
 def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    """`generate` stops by the model's settings alone, so they gain the tokenizer's stop tokens."""
+    settings = network.generation_config
+    stops = list(
+        dict.fromkeys([*stop_ids({"eos_token_id": settings.eos_token_id}), *tokenizer.stop_ids])
+    )
+    settings.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     with no_progress_bars():
         network.save_pretrained(folder)
     tokenizer.save(folder)

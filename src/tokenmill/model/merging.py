@@ -81,7 +81,7 @@ def load_for_inference(model: str | Path, precision: str) -> tuple[Any, Tokenize
             parameter.data = parameter.data.to(getattr(torch, dtype))
     else:
         tokenizer, network = loading.load_tokenizer(model), loading.load_network(model, dtype)
-        loading.require_rows_for(network, tokenizer, model)
+        loading.require_rows_for(network, tokenizer, model, added_too=False)
     return network.to(loading.best_device()).eval(), tokenizer
 
 
@@ -91,9 +91,13 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
     tokenizer = original = loading.load_tokenizer(base)
     if any(Path(adapter).glob("tokenizer*")):
         tokenizer = Tokenizer.load(adapter)
+        # An adapter of release 7f576cd may lack tokens that only the base's other files declare.
+        if tokenizer.vocab_size < original.vocab_size and original.has_ids_of(tokenizer):
+            tokenizer = original
         embeddings.require_extends(original, tokenizer)
     network = loading.load_network(base, "float32")
-    embeddings.add_rows(network, original, tokenizer)
+    if tokenizer.vocab_size > original.vocab_size:
+        embeddings.add_rows(network, original, tokenizer)
     with loading.explained(adapter):
         embeddings.grow(network, _stored_rows(adapter, network))
         merged = PeftModel.from_pretrained(network, str(adapter)).merge_and_unload(safe_merge=True)

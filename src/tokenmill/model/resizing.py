@@ -55,7 +55,7 @@ def resize(
     embeddings.require_extends(base, extended)
     with out.open(inputs=local_paths(model, tokenizer)):
         network = loading.load_network(model, "auto")
-        loading.require_rows_for(network, base, model)
+        loading.require_rows_for(network, base, model, added_too=False)
         rows_before = network.get_input_embeddings().weight.shape[0]
         embeddings.add_rows(network, base, extended, start)
         loading.save_model(network, extended, out.staged)

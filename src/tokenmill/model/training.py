@@ -23,6 +23,7 @@ from tokenmill.runner.job import Job, is_first_process
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
+from tokenmill.tokenizer.habits import as_trained, with_bos
 
 _HISTORY_FILE, _PLOT_FILE, _CARD_FILE = "training.json", "loss.svg", "README.md"
 
@@ -132,7 +133,8 @@ def train(
     training, validation = TorchDataset(dataset), TorchDataset(dataset, "val", val_rows)
     if not len(training):
         raise TokenmillError(f"{dataset} has no training rows. Rebuild it with a smaller --val.")
-    tokenizer = _shared_tokenizer(model, training.rows)
+    used = training.rows.load_tokenizer()
+    tokenizer = _tokenizer_to_serve(model, used, training.rows)
     also = [_HISTORY_FILE, _PLOT_FILE, *tokenizer.files]
     out = loading.model_output(output, overwrite=overwrite, also=also)
     # Neither a model card nor a plot is worth training again, and checkpoints fit only their run.
@@ -160,7 +162,7 @@ def train(
         if not len(validation):
             warn(f"{dataset} has no validation rows, so there will be no validation loss.")
         network, new_rows = _load_trainable(
-            model, tokenizer, recipe, arguments.bf16, training.rows.seq_len
+            model, used, recipe, arguments.bf16, training.rows.seq_len
         )
         trainer, first_step, seconds = _fit(
             network, arguments, training, validation, callbacks, folder
@@ -280,16 +282,21 @@ def _summarise(
     )
 
 
-def _shared_tokenizer(model: str | Path, rows: Dataset) -> Tokenizer:
-    own, used, dataset = loading.load_tokenizer(model), rows.load_tokenizer(), rows.folder
-    if own.fingerprint != used.fingerprint:
+def _tokenizer_to_serve(model: str | Path, used: Tokenizer, rows: Dataset) -> Tokenizer:
+    """The model's own, with the BOS, the stop tokens and the templates that the rows have."""
+    own, dataset, chats = loading.load_tokenizer(model), rows.folder, rows.manifest.masked
+    if not own.has_ids_of(used):
         raise TokenmillError(
             f"{dataset} was made with another tokenizer ({used.vocab_size:,} tokens) than that of "
             f"{model} ({own.vocab_size:,} tokens). Rebuild it with -t {model}, or, if its "
             f"tokenizer extends the model's, run: tokenmill model resize {model} "
             f"-t {Path(dataset, 'tokenizer')} -o DIR"
         )
-    return own
+    own = with_bos(own, next(map(used.id_to_token, used.prefix_ids), None))
+    stops = {token: i for i in used.stop_ids if (token := used.id_to_token(i))}
+    templates = used.chat_templates if chats else {}
+    keep_eos = not templates and "eos_token" in str(own.chat_template)
+    return as_trained(own, templates, stops, keep_eos=keep_eos)
 
 
 def _check_fit(network: Any, tokenizer: Tokenizer, model: str | Path, seq_len: int) -> None:

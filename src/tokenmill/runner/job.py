@@ -14,11 +14,11 @@ from tokenmill.core.options import flag_of
 # Raise a command's number whenever a change gives other output for the same input and options.
 # Its earlier outputs then no longer count as finished, and no earlier shard is reused.
 REVISIONS = {
-    "pretrain": 1,
-    "sft": 1,
-    "split": 1,
+    "pretrain": 2,
+    "sft": 2,
+    "split": 2,
     "repack": 1,
-    "mix": 1,
+    "mix": 2,
     "export": 1,
     "asm build": 1,
     "decompile run": 1,
@@ -74,7 +74,10 @@ class Job(msgspec.Struct):
             return [f"{age} tokenmill wrote it, and its results may differ from this one's"]
         found = []
         for name, value in self.options.items():
-            if (before := earlier.options.get(name)) != value:
+            # As text, since a template tells 1 from true, and sees the order of keys.
+            if json.dumps(before := earlier.options.get(name)) != json.dumps(value) and not (
+                type(before) in (int, float) and type(value) in (int, float) and before == value
+            ):
                 shown = "not given" if before is None else json.dumps(before, ensure_ascii=False)
                 readable = len(shown) < 60 and not re.fullmatch('"[0-9a-f]{32}"', shown)
                 found.append(f"{flag_of(name)} {f'was {shown}' if readable else 'has changed'}")

@@ -52,7 +52,7 @@ def room_for_text(tokenizer: Tokenizer, max_tokens: int, overlap: int, reserve: 
     return room
 
 
-class Chunker:
+class Splitter:
     """A text's spans depend on that text and these options alone.
 
     `added` is how many special tokens the tokenizer puts around each piece.

@@ -1,9 +1,9 @@
 """`tokenmill pretrain`: raw text to shuffled, packed rows."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from tokenmill.core.errors import TokenmillError, require_choice
-from tokenmill.core.options import OutputFolder, Separator, select
+from tokenmill.core.options import Flag, OutputFolder, Separator, select
 from tokenmill.core.progress import warn
 from tokenmill.dataset.building import DatasetBuild, RowOptions
 from tokenmill.dataset.holdout import PIECE_FIELDS
@@ -17,6 +17,8 @@ from tokenmill.sources.rules import RejectionRules
 from tokenmill.text.encoder import TextNotes, TextOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource
+from tokenmill.tokenizer.habits import as_trained, with_bos
+from tokenmill.tokenizer.served import warn_unless_served
 
 _USUAL_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 
@@ -33,7 +35,8 @@ def pretrain(
     group_by: str | None = None,
     seed: int = 0,
     dedup: bool = False,
-    eos: str | None = None,
+    bos: Annotated[str | None, Flag("TOKEN|none")] = None,
+    eos: Annotated[str | None, Flag("TOKEN")] = None,
     parse_special: bool = False,
     field: str | None = None,
     separator: Separator = None,
@@ -57,7 +60,7 @@ def pretrain(
     Args:
         inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
             compressed.
-        tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
+        tokenizer: A hub name, perhaps with @REVISION; a folder; or one tokenizer file.
         output: The folder to write.
         seq_len: Tokens in a row, exactly. For a block size of 512 (Nano), give 513.
         pack: `concat` cuts rows anywhere; `best-fit` never cuts a document that fits.
@@ -66,6 +69,7 @@ def pretrain(
         group_by: Keep records that agree on this field in one split.
         seed: The seed of the shuffle.
         dedup: Drop exact duplicates, keeping the first.
+        bos: The token that starts a document. Default: the one that the tokenizer adds, if any.
         eos: The token that ends a document. Default: the tokenizer's.
         parse_special: Let text that spells a special token become it.
         field: The field with the text. Default: text or content.
@@ -82,8 +86,8 @@ def pretrain(
     """
     require_choice("--pack", pack, ("concat", "best-fit"))
     out, rows = DatasetOutput(output, overwrite=overwrite), select(RowOptions, locals())
-    loaded = Tokenizer.load(tokenizer, engine)
-    eos = _choose_eos(loaded, eos)
+    loaded = load_for_text(tokenizer, engine, bos)
+    eos = choose_eos(loaded, eos)
     if separator is None:
         separator = loaded.default_separator
     wanted = [*([field] if field else TEXT_FIELDS), *([group_by] if group_by else PIECE_FIELDS)]
@@ -96,6 +100,9 @@ def pretrain(
         reading=ReadOptions(field or TEXT_FIELDS[0], separator, encoding, tuple(wanted), limit),
         rules=RejectionRules(strict, max_rejected),
         workers=Workers(workers, executor),
+        to_ship=lambda notes, eos_id: as_trained(
+            loaded, {}, {eos: eos_id or 0}, keep_eos="eos_token" in str(loaded.chat_template)
+        ),
     ).run(inputs)
     _warn_of(notes, eos)
     longest = max(split.longest_document for split in summary.splits.values())
@@ -106,22 +113,21 @@ def pretrain(
     return summary
 
 
-def _choose_eos(tokenizer: Tokenizer, chosen: str | None) -> str:
-    eos = chosen if chosen is not None else tokenizer.role_token("eos")
-    known = ", ".join(tokenizer.special_tokens[:8]) or "none"
-    if eos is None:
+def load_for_text(source: TokenizerSource, engine: EngineChoice, bos: str | None) -> Tokenizer:
+    """The tokenizer, checked against what is served, and with the BOS that was asked for."""
+    loaded = Tokenizer.load(source, engine)
+    warn_unless_served(loaded, bos_is_chosen=bos is not None)
+    if bos is None:
+        return loaded
+    return with_bos(loaded, None if bos.lower() == "none" else loaded.find_token("--bos", bos))
+
+
+def choose_eos(tokenizer: Tokenizer, chosen: str | None) -> str:
+    if (eos := chosen if chosen is not None else tokenizer.role_token("eos")) is None:
         raise TokenmillError(
-            f"{tokenizer.name} names no end-of-document token. Choose one with --eos TOKEN "
-            f"(its special tokens: {known})."
+            f"{tokenizer.name} names no end-of-document token. {tokenizer.choose('--eos')}"
         )
-    if eos not in tokenizer.added_tokens and tokenizer.token_to_id(eos) is None:
-        by_id = tokenizer.id_to_token(int(eos)) if eos.isdecimal() and len(eos) < 10 else None
-        if by_id is None:
-            raise TokenmillError(
-                f"{eos!r} is not a token of {tokenizer.name}. Choose one with --eos TOKEN "
-                f"(its special tokens: {known})."
-            )
-        eos = by_id
+    eos = tokenizer.find_token("--eos", eos)
     template = str(tokenizer.chat_template or "")
     others = [token for token in _USUAL_END_OF_TEXT if token in tokenizer.special_tokens]
     if eos not in _USUAL_END_OF_TEXT and (eos in template or (template and others)):

@@ -17,8 +17,8 @@ from tokenmill.sources.input_file import InputFile, with_versions
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.records import TEXT_FIELDS, RecordCounts, read_rejections, utf8
 from tokenmill.sources.rules import RejectionRules
-from tokenmill.text.chunk import Chunker, Span, room_for_text
-from tokenmill.text.split_shard import SplitNotes, SplitShard
+from tokenmill.text.chunk import Span, Splitter, room_for_text
+from tokenmill.text.split_shard import SplitNotes, SplitOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource, local_paths
 from tokenmill.tokenizer.report import engine_lines
@@ -93,14 +93,14 @@ def split_text(
         parse_special: Let text that spells a special token become it.
     """
     loaded = Tokenizer.load(tokenizer)
-    chunker = Chunker(
+    splitter = Splitter(
         loaded, max_tokens, overlap=overlap, reserve=reserve, parse_special=parse_special
     )
     try:
         utf8(text)
     except RecordError as error:
         raise TokenmillError(f"The text has {error}. Remove or replace it.") from None
-    return list(chunker.split([text])[0]) if text else []
+    return list(splitter.split([text])[0]) if text else []
 
 
 def split(
@@ -158,7 +158,7 @@ def split(
     reading = ReadOptions(
         field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
     )
-    work, listing = select(SplitShard, locals()), f"{out.path.name}.rejected"
+    work, listing = select(SplitOptions, locals()), f"{out.path.name}.rejected"
     files = with_versions(_input_files(inputs, out), preview=bool(limit))
     job = tokenizing_job("split", loaded, files, reading, work)
     with out.open(job, [*(file.location for file in files), *local_paths(tokenizer)]):
@@ -206,7 +206,7 @@ def _input_files(inputs: Inputs, output: FileOutput) -> list[InputFile]:
 
 
 def _summarise(
-    run: ShardedRun[SplitNotes], work: SplitShard, output: str, tokenizer: str
+    run: ShardedRun[SplitNotes], work: SplitOptions, output: str, tokenizer: str
 ) -> SplitSummary:
     notes = SplitNotes.total(receipt.result.made for receipt in run.receipts)
     before_last = notes.pieces - notes.divided

@@ -15,7 +15,7 @@ from tokenmill.runner.receipts import TaskFiles
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import TEXT_FIELDS, Record, Rejection, utf8
 from tokenmill.sources.streams import zstd
-from tokenmill.text.chunk import Chunker, LimitTooSmallError, Span
+from tokenmill.text.chunk import LimitTooSmallError, Span, Splitter
 from tokenmill.text.pieces import piece_lines, whole_line
 from tokenmill.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class SplitNotes(Counts):
     tokens_before_last: int = 0
 
 
-class SplitShard(msgspec.Struct, frozen=True):
+class SplitOptions(msgspec.Struct, frozen=True):
     """The parameters of `split` that decide a shard's lines.
 
     Shards are compressed one by one: gzip members and zstd frames can be joined as they are.
@@ -44,24 +44,24 @@ class SplitShard(msgspec.Struct, frozen=True):
     compression: str
 
     def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], SplitNotes]:
-        chunker = Chunker(
+        splitter = Splitter(
             tokenizer,
             self.max_tokens,
             overlap=self.overlap,
             reserve=self.reserve,
             parse_special=self.parse_special,
         )
-        return partial(self._cut, chunker)
+        return partial(self._cut, splitter)
 
-    def _cut(self, chunker: Chunker, reader: ShardReader, files: TaskFiles) -> SplitNotes:
+    def _cut(self, splitter: Splitter, reader: ShardReader, files: TaskFiles) -> SplitNotes:
         notes = SplitNotes()
         with files.create("lines") as file, _compressing(file, self.compression) as output:
             for batch in reader.batches():
                 usable = self._usable(batch, reader)
                 texts = [record.fields[field] for record, field in usable]
-                for (record, field), spans in zip(usable, chunker.split(texts), strict=True):
+                for (record, field), spans in zip(usable, splitter.split(texts), strict=True):
                     try:
-                        _write(record, field, spans, chunker.added, output.write, notes)
+                        _write(record, field, spans, splitter.added, output.write, notes)
                     except RecordError as error:
                         reader.reject(record, error)
                     except LimitTooSmallError as error:

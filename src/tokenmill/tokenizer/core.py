@@ -1,25 +1,43 @@
 """The Tokenizer class."""
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, Any, get_args
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 import xxhash
 
 from tokenmill.core.atomic import write_atomically
-from tokenmill.core.errors import require_choice
+from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.options import Flag
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.engines import CheckedEngine, EngineChoice
-from tokenmill.tokenizer.files import CONFIG_FILE, TEMPLATE_FILE, read_files, template_text
+from tokenmill.tokenizer.files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TEMPLATE_FILE,
+    TEMPLATE_FOLDER,
+    Found,
+    find_tokenizer,
+    json_object,
+    stop_ids,
+    stopping_at,
+    template_text,
+)
+from tokenmill.tokenizer.folder import Settled, settle
 from tokenmill.tokenizer.kinds import open_kind
 from tokenmill.tokenizer.report import EngineReport
 from tokenmill.tokenizer.spelling import Spelling
 from tokenmill.tokenizer.widths import TokenWidths
+
+
+class FolderOrigin(NamedTuple):
+    """The folder that a tokenizer was loaded from, and what `settle` made of it."""
+
+    found: Found
+    settled: Settled
 
 
 class Tokenizer:
@@ -43,7 +61,8 @@ class Tokenizer:
         self.files = files
         self.name = name
         self.engine = engine
-        self.config: dict[str, Any] = json.loads(files.get(CONFIG_FILE, "{}"))
+        self.origin: FolderOrigin | None = None
+        self.config = json_object(files, CONFIG_FILE)
         self.file_kind = open_kind(files, name)
         self._engine = CheckedEngine(self.file_kind, engine)
         self.kind = self.file_kind.name
@@ -55,22 +74,37 @@ class Tokenizer:
         """Open a tokenizer. Nothing in its files is ever run.
 
         Args:
-            source: A hub name, a folder, a tokenizer.json, a SentencePiece model or a Nano file.
+            source: A hub name, perhaps with @REVISION; a folder; or a tokenizer.json, a
+                SentencePiece model, a tekken.json or a Nano file.
             engine: `auto` is the fastest engine that passes its checks; `reference` is the
                 library's.
         """
         if not isinstance(source, Tokenizer):
-            return cls(read_files(source), str(source), engine)
-        same = engine in ("auto", source.engine)
-        return source if same else cls(source.files, source.name, engine)
+            found = find_tokenizer(source)
+            settled = settle(found.files, str(source))
+            loaded = cls(settled.files, str(source), engine)
+            loaded.origin = FolderOrigin(found, settled)
+            return loaded
+        if engine in ("auto", source.engine):
+            return source
+        other = cls(source.files, source.name, engine)
+        other.origin = source.origin
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.files, self.name, self.engine)
 
     def save(self, folder: str | Path) -> None:
-        """Write its files into `folder`, replacing those of the same names."""
+        """Write its files into `folder`.
+
+        A model's generation settings there only gain stop tokens.
+        """
         for name, content in self.files.items():
-            write_atomically(Path(folder, name), content)
+            path = Path(folder, name)
+            if name == GENERATION_FILE and path.is_file():
+                theirs = json_object({name: path.read_bytes()}, name)
+                content = stopping_at(theirs, stop_ids(json_object(self.files, name)))
+            write_atomically(path, content)
 
     def encode(self, text: str, *, parse_special: bool = False) -> list[int]:
         """The ids of `text`. It becomes no special token, unless `parse_special`."""
@@ -162,14 +196,53 @@ class Tokenizer:
         return self.file_kind.frame(None)[1]
 
     @property
+    def stop_ids(self) -> list[int]:
+        """The ids at which generation ends: the EOS, and those of the generation settings."""
+        stops = [self.eos_id, *stop_ids(json_object(self.files, GENERATION_FILE))]
+        return [each for each in dict.fromkeys(stops) if each is not None]
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Its templates by name.
+
+        The usual one is "default", and "tool_use" is for chats with tools.
+        """
+        named = self.config.get("chat_template") or {}
+        if isinstance(named, list):
+            named = {entry["name"]: entry["template"] for entry in named}
+        templates = dict(named) if isinstance(named, dict) else {"default": named}
+        for file, content in self.files.items():
+            if file == TEMPLATE_FILE or file.startswith(TEMPLATE_FOLDER):
+                name = "default" if file == TEMPLATE_FILE else PurePosixPath(file).stem
+                templates[name] = template_text(content, f"{file} of {self.name}")
+        return templates
+
+    @property
     def chat_template(self) -> str | dict[str, str] | None:
         """The template's text, or several by name."""
-        if TEMPLATE_FILE in self.files:
-            return template_text(self.files[TEMPLATE_FILE], f"{TEMPLATE_FILE} of {self.name}")
-        template = self.config.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}
-        return template
+        templates = self.chat_templates
+        return templates["default"] if templates.keys() == {"default"} else templates or None
+
+    def find_token(self, option: str, typed: str) -> str:
+        """The token that was `typed` for an `option`, as its text or as its id."""
+        if typed in self.added_tokens or self.token_to_id(typed) is not None:
+            return typed
+        if typed.isdecimal() and len(typed) < 10 and (by_id := self.id_to_token(int(typed))):
+            return by_id
+        raise TokenmillError(f"{typed!r} is not a token of {self.name}. {self.choose(option)}")
+
+    def choose(self, option: str) -> str:
+        """Advice to name a token with that `option`."""
+        known = ", ".join(self.special_tokens[:8]) or "none"
+        return f"Choose one with {option} TOKEN (its special tokens: {known})."
+
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same here, where only added tokens may follow."""
+        ours, theirs = self.file_kind.tokens, other.file_kind.tokens
+        return ours[: len(theirs)] == theirs and {*ours[len(theirs) :]} <= {
+            None,
+            *self.added_tokens,
+        }
 
     @cached_property
     def content_hash(self) -> str:

@@ -101,6 +101,7 @@ class CheckedEngine:
 
     def _probed(self, fast: FastEngine, parse_special: bool) -> FastEngine:
         probes = probe_texts(self._kind)
+        fast.avoid_misreadings(parse_special)
         actual = fast.encode(probes, parse_special)
         expected = self._kind.encode(probes, parse_special)
         if not actual.equals(expected):

@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 import msgspec
 
+from tokenmill.tokenizer.specs import merge_pairs
+
 
 def hidden_name(token: str) -> str:
     return f"\U0010fffe{token}"
@@ -18,9 +20,8 @@ def without_tokens(content: bytes, tokens: Collection[str]) -> bytes:
     else:
         model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
     if "merges" in model:
-        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         model["merges"] = [
-            pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])
+            pair for pair in merge_pairs(model) if names.keys().isdisjoint([*pair, "".join(pair)])
         ]
     spec["added_tokens"] = [
         token for token in spec["added_tokens"] if token["content"] not in names

@@ -1,8 +1,6 @@
 """Pre-tokenizers that cut alike. The fast engine is far slower on several stages than on one."""
 
-from typing import Any
-
-Stage = dict[str, Any]
+from tokenmill.tokenizer.specs import Spec
 
 # Spelled as look-arounds, which every engine reads alike; `^` and `$` they do not.
 LINE_START = r"(?<![^\n])"
@@ -38,18 +36,18 @@ _BY_CLASS_AT_ONCE = "|".join(
 )
 
 
-def split_stage(regex: str) -> Stage:
+def split_stage(regex: str) -> Spec:
     return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
 
 
-def _regex(stage: Stage) -> str | None:
+def _regex(stage: Spec) -> str | None:
     if stage == {"type": "Digits", "individual_digits": True}:
         return r"\p{N}"
     regex: str | None = stage.get("pattern", {}).get("Regex")
     return regex if regex and stage == split_stage(regex) else None
 
 
-def as_one_regex(pre_tokenizer: Stage | None) -> str | None:
+def as_one_regex(pre_tokenizer: Spec | None) -> str | None:
     """One pattern that cuts as the stages of a byte-level pre-tokenizer do, if one is known."""
     *stages, last = (pre_tokenizer or {}).get("pretokenizers") or [{}]
     if last.get("type") != "ByteLevel" or last.get("add_prefix_space"):

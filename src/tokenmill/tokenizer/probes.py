@@ -2,7 +2,7 @@
 
 from tokenmill.tokenizer.kinds.kind import Kind
 
-_AWKWARD = [
+AWKWARD = [
     "",
     " ",
     "\n",
@@ -32,10 +32,15 @@ def probe_texts(kind: Kind) -> list[str]:
     words = [kind.decode([i]) for i in newest if kind.id_to_token(i) not in added]
     marks = kind.added_tokens[:40] + kind.added_tokens[-20:]
     return [
-        *_AWKWARD,
-        "\n".join(_AWKWARD),
+        *AWKWARD,
+        "\n".join(AWKWARD),
         *words[:50],
         *marks,
         *(joint.join(words) for joint in ("", " ", "\n")),
-        *(f"{mark}a {mark} b\n{mark}{mark}\n {mark[:-1]}" for mark in marks),
+        *map(in_context, marks),
     ]
+
+
+def in_context(token: str) -> str:
+    """A token beside letters, spaces, line ends and itself, and all but its last character."""
+    return f"{token}a {token} b\n{token}{token}\n {token[:-1]}"

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.tokenizer.specs import Spec, added_token, adding_bos, as_piece, decoding_inner_bytes
+from tokenmill.tokenizer.specs import Spec, added_token, as_piece, decoding_inner_bytes, framing
 from tokenmill.tokenizer.spelling import SPACE
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -110,7 +110,7 @@ def sentencepiece_json(model: Any) -> Spec:
     if trainer.model_type == UNIGRAM:
         spec["model"] = _unigram(model)
     if 0 <= trainer.bos_id < len(model.pieces):
-        spec["post_processor"] = adding_bos(model.pieces[trainer.bos_id].piece, trainer.bos_id)
+        spec["post_processor"] = framing([(model.pieces[trainer.bos_id].piece, trainer.bos_id)])
     return spec
 
 
@@ -143,3 +143,32 @@ def _with_inner_bytes(model: Any) -> Spec:
         bpe["merges"] = [[respelled[side] for side in pair] for pair in bpe["merges"]]
         spec["decoder"] = decoding_inner_bytes(spec["decoder"], spelling.values())
     return spec
+
+
+def with_prefix_scheme(spec: Spec, scheme: str) -> Spec:
+    """The stages that put a dummy prefix `always`, on the `first` stretch only, or `never`.
+
+    A stretch is the text between added tokens. One that starts with a space gets no prefix.
+    """
+
+    def steps(stage: Spec | None, key: str) -> list[Spec]:
+        return list(stage.get(key, [stage])) if stage else []
+
+    others = [
+        step
+        for step in steps(spec["normalizer"], "normalizers")
+        if step["type"] != "Prepend" and step.get("content") != SPACE
+    ]
+    decoders = [step for step in steps(spec["decoder"], "decoders") if step["type"] != "Strip"]
+    if scheme != "never" and all(step["type"] != "Metaspace" for step in decoders):
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": others} if others else None,
+        "pre_tokenizer": {
+            "type": "Metaspace",
+            "replacement": SPACE,
+            "prepend_scheme": scheme,
+            "split": False,
+        },
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }

@@ -1,6 +1,6 @@
 """Read and edit the content of a tokenizer.json."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -70,20 +70,22 @@ def unreachable_tokens(loaded: Any, tokens: Iterable[str]) -> list[str]:
     ]
 
 
-def adding_bos(token: str, token_id: int) -> Spec:
-    """A post-processor that starts each text with `token`."""
+def framing(before: Sequence[tuple[str, int]], after: Sequence[tuple[str, int]] = ()) -> Spec:
+    """A post-processor that puts these tokens, each given with its id, around every text."""
 
     def framed(name: str, type_id: int) -> list[Spec]:
-        return [
-            {"SpecialToken": {"id": token, "type_id": type_id}},
-            {"Sequence": {"id": name, "type_id": type_id}},
-        ]
+        def marks(tokens: Sequence[tuple[str, int]]) -> list[Spec]:
+            return [{"SpecialToken": {"id": token, "type_id": type_id}} for token, _ in tokens]
+
+        return [*marks(before), {"Sequence": {"id": name, "type_id": type_id}}, *marks(after)]
 
     return {
         "type": "TemplateProcessing",
         "single": framed("A", 0),
         "pair": framed("A", 0) + framed("B", 1),
-        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+        "special_tokens": {
+            token: {"id": token, "ids": [i], "tokens": [token]} for token, i in (*before, *after)
+        },
     }
 
 

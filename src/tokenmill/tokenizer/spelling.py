@@ -18,6 +18,14 @@ BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
+_CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
+
+
+def byte_level_token(content: bytes) -> str:
+    """How a byte-level vocabulary spells these bytes."""
+    return content.decode("latin-1").translate(_CHARACTER_OF_BYTE)
+
+
 def token_bytes(token: str, *, byte_level: bool) -> bytes:
     """The text of a model's token, which need not be whole characters."""
     if not byte_level:

@@ -15,7 +15,6 @@ from tokenmill.tokenizer.sentencepiece_json import (
 )
 from tokenmill.tokenizer.specs import (
     Spec,
-    added_token,
     decoding_inner_bytes,
     load_spec,
     merge_pairs,
@@ -44,14 +43,6 @@ class Base:
         self.added = {
             token["content"]: self.vocab[token["content"]] for token in spec["added_tokens"]
         }
-        # transformers adds these on loading, so their ids are taken even if no other file has them.
-        for key, token in tokenizer.config.get("added_tokens_decoder", {}).items():
-            if token["content"] not in self.vocab and int(key) >= tokenizer.vocab_size:
-                self.vocab[token["content"]] = self.added[token["content"]] = int(key)
-                special = token.get("special", False)
-                spec["added_tokens"].append(
-                    added_token(int(key), token["content"], special=special)
-                )
         self.vocab = dict(sorted(self.vocab.items(), key=lambda entry: entry[1]))
         self.size = max(self.vocab.values()) + 1
 

@@ -1,9 +1,6 @@
 """Read a freshly written tokenizer back with the stock libraries, before anyone relies on it."""
 
-import importlib.util
 import json
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
+from tokenmill.tokenizer.served import CannotAsk, ask_transformers, has_transformers
 from tokenmill.tokenizer.specs import load_spec
 from tokenmill.vocab.base import Base
 
@@ -24,16 +22,6 @@ AWKWARD_TEXTS = [
     "loop:\n\tnop  ; x",
     "int main(void) {\n    return 0x1f % n;\n}\n",
 ]
-
-# In a process of its own, without torch, which would take longer to import than all the rest.
-_AUTO_TOKENIZER = """
-import json, sys
-sys.modules["torch"] = None
-from transformers import AutoTokenizer
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], split_special_tokens=True)
-ids = tokenizer(json.load(sys.stdin), add_special_tokens=False)["input_ids"]
-print(json.dumps([ids, [tokenizer.decode(each) for each in ids]]))
-"""
 
 
 def check_extension(
@@ -73,19 +61,17 @@ def check_extension(
         else:
             warn_if_files_disagree(folder, texts)
 
-    if transformers and importlib.util.find_spec("transformers"):
-        command = [sys.executable, "-P", "-c", _AUTO_TOKENIZER, str(folder)]
-        done = subprocess.run(command, input=json.dumps(texts).encode(), capture_output=True)
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if transformers and has_transformers():
+        try:
+            served = ask_transformers(str(folder), texts, split_special_tokens=True)
+        except CannotAsk as error:
             raise TokenmillError(
-                f"transformers could not load the new tokenizer ({cause}), so nothing was written. "
+                f"transformers could not load the new tokenizer ({error}), so nothing was written. "
                 "If it is transformers that is broken, pass --no-check-transformers."
-            )
-        auto_ids, auto_decoded = json.loads(done.stdout.splitlines()[-1])
-        _require_same("AutoTokenizer and tokenizers give different ids", texts, auto_ids, ids)
+            ) from None
+        _require_same("AutoTokenizer and tokenizers give different ids", texts, served.ids, ids)
         if not base.tokenizer.config.get("clean_up_tokenization_spaces"):
-            _require_same("AutoTokenizer decodes it differently", texts, auto_decoded, decoded)
+            _require_same("AutoTokenizer decodes it differently", texts, served.decoded, decoded)
         libraries.append("transformers")
     return libraries
 

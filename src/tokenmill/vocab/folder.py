@@ -15,7 +15,8 @@ from tokenmill.tokenizer.files import (
     JSON_FILE,
     SENTENCEPIECE_FILE,
 )
-from tokenmill.tokenizer.specs import Spec, adding_bos
+from tokenmill.tokenizer.folder import STOCK_CLASS
+from tokenmill.tokenizer.specs import Spec, framing
 from tokenmill.vocab.base import Base, NewToken
 
 
@@ -28,7 +29,7 @@ def write_tokenizer(folder: Path, spec: Spec, config: dict[str, Any], model: Any
     if model is not None:
         (folder / SENTENCEPIECE_FILE).write_bytes(model.SerializeToString())
     # Under any other class, transformers rebuilds the pipeline instead of reading the file.
-    stock = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    stock = {"tokenizer_class": STOCK_CLASS}
     write_config(folder, {"clean_up_tokenization_spaces": False} | config | stock)
 
 
@@ -49,12 +50,11 @@ def write_extension(
         if (token := old.role_token(role)) in base.vocab
     }
     config = {k: v for k, v in (old.config | roles).items() if k not in ("vocab_size", "auto_map")}
-    # The base's own class may have added the BOS; now the file has to.
-    if old.prefix_ids == [old.bos_id] and not old.suffix_ids:
-        if '"TemplateProcessing"' not in json.dumps(spec.get("post_processor")):
-            spec = {**spec, "post_processor": adding_bos(roles["bos_token"], old.prefix_ids[0])}
-    elif JSON_FILE not in old.files:  # the converted form has a BOS that the base was told not to
-        spec = {**spec, "post_processor": None}
+    if JSON_FILE not in old.files:
+        spec = {
+            **spec,
+            "post_processor": framing([(old.id_to_token(i) or "", i) for i in old.prefix_ids]),
+        }
     write_tokenizer(folder, spec, config, model)
     record = {
         "base_vocab_size": base.size,

@@ -15,7 +15,7 @@ _LONGEST_LINE = 50_000
 _BATCH_LENGTH = 500_000
 
 
-class Sample(NamedTuple):
+class Passages(NamedTuple):
     passages: list[str]
     bytes_read: int
     bytes_kept: int
@@ -39,7 +39,7 @@ def cut_passages(text: str, length: int = _PASSAGE_LENGTH) -> Iterator[str]:
         start = end or len(text)
 
 
-def sample_passages(texts: Iterable[str], *, sample_mb: float, seed: int) -> Sample:
+def sample_passages(texts: Iterable[str], *, sample_mb: float, seed: int) -> Passages:
     """Keep a uniform sample of at most `sample_mb` megabytes, in the corpus's order."""
     require_range("--sample-mb", sample_mb, 0.1)
     draw = random.Random(seed).random
@@ -58,7 +58,9 @@ def sample_passages(texts: Iterable[str], *, sample_mb: float, seed: int) -> Sam
                     bytes_kept -= size
     if not kept:
         raise TokenmillError("The input has no text. Check its path, and --field.")
-    return Sample([entry[3] for entry in sorted(kept, key=lambda e: e[1])], bytes_read, bytes_kept)
+    return Passages(
+        [entry[3] for entry in sorted(kept, key=lambda e: e[1])], bytes_read, bytes_kept
+    )
 
 
 def hold_out(passages: list[str], share: float, seed: int) -> tuple[list[str], list[str]]:

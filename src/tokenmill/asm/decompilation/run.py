@@ -18,7 +18,7 @@ from tokenmill.core.options import Flag, OutputFile, select
 from tokenmill.core.progress import Advance, warn
 from tokenmill.core.table import count_list, reuse_note
 from tokenmill.model import loading
-from tokenmill.model.generation import Completion, Generator
+from tokenmill.model.generation import Generated, Generator
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import Job, JobInput
 from tokenmill.runner.ledger import describe_files, files_in
@@ -120,12 +120,12 @@ def decompile(
         texts = ([prompts[index] for index in batch] for batch in batches)
         tasks = [Task(job.task_key(same, batch), len(batch), batch) for batch in texts]
 
-        def complete(batch: list[str], files: TaskFiles, advance: Advance) -> list[Completion]:
+        def complete(batch: list[str], files: TaskFiles, advance: Advance) -> list[Generated]:
             completions = generator.complete(batch, max_new_tokens=max_new_tokens)
             advance(len(batch))
             return completions
 
-        runner = Runner[list[Completion]](out, tasks, list[Completion])
+        runner = Runner[list[Generated]](out, tasks, list[Generated])
         resumed = sum(task.size for task in tasks if task.key in runner.done)
         runner.run(complete, "decompile", "functions", Workers(most_processes=1))
         answers = [dict(listing.labels) for listing in listings]

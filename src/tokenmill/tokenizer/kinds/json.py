@@ -14,7 +14,7 @@ from tokenmill.tokenizer.files import JSON_FILE
 from tokenmill.tokenizer.hiding import without_tokens
 from tokenmill.tokenizer.kinds.json_fast import json_specs
 from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, any_of
-from tokenmill.tokenizer.specs import Spec
+from tokenmill.tokenizer.specs import Spec, framing
 
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<|eos|>")
 
@@ -39,6 +39,15 @@ def encode_with(reference: Any, texts: Sequence[str]) -> Encoded:
     except Exception as error:  # such as a WordLevel model without its unknown token
         raise TokenmillError(f"The tokenizer cannot encode this text: {error}") from None
     return Encoded.from_lists([encoding.ids for encoding in encodings])
+
+
+def frame_of(post_processor: object, name: str) -> tuple[list[int], list[int]]:
+    """The ids that a post-processor puts before and after a text."""
+    marker = 2**31 - 1
+    model = {"type": "WordLevel", "vocab": {"a": marker}, "unk_token": "a"}
+    spec = {"model": model, "post_processor": post_processor}
+    ids = load_reference(msgspec.json.encode(spec), name).encode("a").ids
+    return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
 
 
 class JsonKind(Kind):
@@ -96,11 +105,7 @@ class JsonKind(Kind):
         return msgspec.json.decode(model.get("unk_token", b"null"), type=str | None)
 
     def frame(self, add_bos: bool | None) -> tuple[list[int], list[int]]:
-        marker = 2**31 - 1
-        model = {"type": "WordLevel", "vocab": {"a": marker}, "unk_token": "a"}
-        spec = {"model": model, "post_processor": self._parts.get("post_processor")}
-        ids = load_reference(msgspec.json.encode(spec), self._name).encode("a").ids
-        return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
+        return frame_of(self._parts.get("post_processor"), self._name)
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
         reference = self.reference if parse_special else self._reference_for_text
@@ -123,6 +128,12 @@ class JsonKind(Kind):
 
     def fast_specs(self, parse_special: bool) -> Iterator[FastSpec]:
         return json_specs(self._parts, self)
+
+    def with_frame(self, before: Sequence[int]) -> dict[str, bytes]:
+        named = [
+            [(self.id_to_token(i) or "", i) for i in ids] for ids in (before, self.frame(None)[1])
+        ]
+        return {JSON_FILE: msgspec.json.encode({**self._parts, "post_processor": framing(*named)})}
 
     def as_spec(self) -> Spec:
         absent: Spec = {"added_tokens": [], "pre_tokenizer": None, "decoder": None}

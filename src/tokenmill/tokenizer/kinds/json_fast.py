@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.tokenizer.hiding import hidden_name
 from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
 from tokenmill.tokenizer.pretokenizers import DIGITS_THEN_GPT2, as_one_regex, split_stage
-from tokenmill.tokenizer.specs import added_token
+from tokenmill.tokenizer.specs import Spec, added_token, stages_of
+from tokenmill.tokenizer.spelling import SPACE
 
 _KEPT_PARTS = ("added_tokens", "normalizer", "pre_tokenizer")
 _BYTES_ONLY = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
@@ -28,8 +30,13 @@ def json_specs(parts: dict[str, msgspec.Raw], kind: Kind) -> Iterator[FastSpec]:
     spec = {key: msgspec.json.decode(parts.get(key, b"null")) for key in _KEPT_PARTS}
     spec["added_tokens"] = spec["added_tokens"] or []
     model["merges"] = _merges_as_text(model["merges"])
+    if _may_have_gaps(spec["added_tokens"], model["vocab"]):
+        model["vocab"] = _without_gaps(model["vocab"])
     falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
     spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
+    if any(stage["type"] == "Metaspace" for stage in stages_of(spec["pre_tokenizer"])):
+        yield from _without_metaspace(spec)
+        return
     regex = as_one_regex(spec["pre_tokenizer"])
     plain_marks = all(
         not (any(map(str.isnumeric, token["content"])) or token["normalized"])
@@ -41,6 +48,39 @@ def json_specs(parts: dict[str, msgspec.Raw], kind: Kind) -> Iterator[FastSpec]:
         one_stage = {"type": "Sequence", "pretokenizers": [split_stage(regex), _BYTES_ONLY]}
         yield FastSpec(msgspec.json.encode({**spec, "pre_tokenizer": one_stage}))
     yield FastSpec(msgspec.json.encode(spec))
+
+
+def _without_metaspace(spec: dict[str, Any]) -> Iterator[FastSpec]:
+    """The engine has no such stage, but a normaliser can mark spaces and add the dummy prefix."""
+    stage, *others = stages_of(spec["pre_tokenizer"])
+    if others or spec["normalizer"] or stage.get("split", True) or stage["replacement"] != SPACE:
+        return
+    scheme = stage.get("prepend_scheme", "always" if stage.get("add_prefix_space") else "never")
+    patterns = [{"String": " "}, *([{"Regex": rf"\A(?!{SPACE})"}] if scheme == "always" else [])]
+    steps = [{"type": "Replace", "pattern": pattern, "content": SPACE} for pattern in patterns]
+    changed = {
+        "added_tokens": [{**token, "normalized": False} for token in spec["added_tokens"]],
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": None,
+    }
+    yield FastSpec(msgspec.json.encode(spec | changed), prefix_first=scheme == "first")
+
+
+def _may_have_gaps(added: list[Spec], vocab: msgspec.Raw) -> bool:
+    """Only an added token in the model's own vocabulary can stand beyond the others."""
+    last = max(added, key=lambda token: token["id"], default=None)
+    return last is not None and msgspec.json.encode(last["content"]) in bytes(vocab)[-4096:]
+
+
+def _without_gaps(vocab: msgspec.Raw) -> msgspec.Raw:
+    """The engine wants every id taken."""
+    ids = msgspec.json.decode(vocab, type=dict[str, int])
+    free = set(range(max(ids.values()))).difference(ids.values())
+    return (
+        msgspec.Raw(msgspec.json.encode(ids | {hidden_name(str(i)): i for i in free}))
+        if free
+        else vocab
+    )
 
 
 def _merges_as_text(merges: msgspec.Raw) -> msgspec.Raw:

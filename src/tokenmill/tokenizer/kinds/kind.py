@@ -14,12 +14,14 @@ from tokenmill.tokenizer.spelling import token_bytes
 class FastSpec(NamedTuple):
     """A tokenizer.json for the fast engine.
 
-    The engine may give ids from `first_stand_in` on, each for one text of `stand_ins`.
+    The engine may give ids from `first_stand_in` on, each for one text of `stand_ins`. With
+    `prefix_first`, it is given a space before each text that starts with none and with no token.
     """
 
     json: bytes
     first_stand_in: int = 0
     stand_ins: Encoded | None = None
+    prefix_first: bool = False
 
 
 class Kind(ABC):
@@ -34,6 +36,7 @@ class Kind(ABC):
     # Whether its corpora are plain text, with the EOS between documents.
     eos_divides_text: ClassVar[bool] = False
     loads_in_nano: ClassVar[bool] = False
+    loads_in_transformers: ClassVar[bool] = True
 
     # Matched as a whole before the model sees the text. The special ones are among them.
     added_tokens: list[str]
@@ -68,6 +71,10 @@ class Kind(ABC):
     def frame(self, add_bos: bool | None) -> tuple[list[int], list[int]]:
         """The ids that go before and after a text. `add_bos` is the configuration's wish."""
         return [], []
+
+    def with_frame(self, before: Sequence[int]) -> dict[str, bytes]:
+        """The files to change or add, for every library to put `before` in front of a text."""
+        return {}
 
     @cached_property
     def _added(self) -> frozenset[str]:

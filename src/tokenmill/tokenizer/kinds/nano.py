@@ -21,6 +21,7 @@ class NanoKind(Kind):
 
     name = builtin_template = "nano"
     eos_divides_text = loads_in_nano = True
+    loads_in_transformers = False
     # A special token that is skipped, rather than absent, hides the tokens inside it.
     fast_spec_serves_both_modes = False
 

@@ -18,7 +18,7 @@ from tokenmill.tokenizer.sentencepiece_json import (
     parse_model,
     sentencepiece_json,
 )
-from tokenmill.tokenizer.specs import Spec
+from tokenmill.tokenizer.specs import Spec, framing
 
 
 class SentencePieceKind(Kind):
@@ -57,11 +57,20 @@ class SentencePieceKind(Kind):
         return self.id_to_token(self.reference.unk_id())
 
     def frame(self, add_bos: bool | None) -> tuple[list[int], list[int]]:
-        return [self.reference.bos_id()] if "bos" in self.roles and add_bos is not False else [], []
+        # Where the configuration asks for a BOS, it also says which.
+        return [self.reference.bos_id()] if "bos" in self.roles and add_bos is None else [], []
 
     def whole_tokens(self) -> list[str]:
         pieces = parse_model(self._content).pieces
         return self.added_tokens + [piece.piece for piece in pieces if piece.type == USER_DEFINED]
+
+    def with_frame(self, before: Sequence[int]) -> dict[str, bytes]:
+        if not converts_exactly(parse_model(self._content)):
+            return {}
+        post_processor = framing([(self.id_to_token(i) or "", i) for i in before])
+        return {
+            JSON_FILE: msgspec.json.encode({**self.as_spec(), "post_processor": post_processor})
+        }
 
     def as_spec(self) -> Spec:
         return sentencepiece_json(parse_model(self._content))

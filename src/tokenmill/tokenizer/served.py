@@ -1,0 +1,167 @@
+"""Ask transformers, where it is installed, whether `AutoTokenizer` gives our ids for a folder.
+
+It runs in a process of its own, and its verdict is remembered. The answer only ever leads to a
+warning, so no output depends on whether transformers is there.
+"""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.core.hashing import checksum, value_checksum
+from tokenmill.core.progress import log, warn
+from tokenmill.runner.ledger import load, save
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.files import CONFIG_FILE, MODEL_CONFIG_FILE
+from tokenmill.tokenizer.probes import AWKWARD, in_context
+
+PROBE_CHAT = [
+    {"role": role, "content": f"Probe {number}, naïvely."}
+    for number, role in enumerate(["user", "assistant"] * 2)
+]
+_SWITCH = "TOKENMILL_ASK_TRANSFORMERS"
+_IDS_SHOWN = 6
+
+# Without torch, which would take longer to import than all the rest.
+_SCRIPT = """
+import json, sys
+sys.modules["torch"] = None
+from transformers import AutoTokenizer
+asked = json.load(sys.stdin)
+tokenizer = AutoTokenizer.from_pretrained(
+    asked["address"], trust_remote_code=False, local_files_only=True, **asked["options"]
+)
+try:
+    chat = tokenizer.apply_chat_template(asked["chat"], tokenize=False)
+except Exception:
+    chat = None
+ids = tokenizer(asked["texts"] + [chat or ""], add_special_tokens=False)["input_ids"]
+print(json.dumps({
+    "name": type(tokenizer).__name__,
+    "ids": ids[:-1],
+    "decoded": [tokenizer.decode(each) for each in ids[:-1]],
+    "framed": tokenizer("a")["input_ids"],
+    "chat": chat,
+    "chat_ids": ids[-1],
+}))
+"""
+
+
+class Served(msgspec.Struct):
+    """What `AutoTokenizer` gave. `name` is its class, and `framed` its ids for "a" with any BOS."""
+
+    name: str
+    ids: list[list[int]]
+    decoded: list[str]
+    framed: list[int]
+    chat: str | None
+    chat_ids: list[int]
+
+
+class Verdict(msgspec.Struct):
+    """Where its ids first differ from ours, if they do, and how it renders `PROBE_CHAT`."""
+
+    name: str = ""
+    difference: str | None = None
+    chat: str | None = None
+    failure: str | None = None
+
+
+class CannotAsk(Exception):
+    """transformers could not load the folder."""
+
+
+def has_transformers() -> bool:
+    return importlib.util.find_spec("transformers") is not None
+
+
+def ask_transformers(address: str, texts: Sequence[str], **options: object) -> Served:
+    asked = {"address": address, "texts": list(texts), "chat": PROBE_CHAT, "options": options}
+    command = [sys.executable, "-P", "-c", _SCRIPT]
+    done = subprocess.run(command, input=json.dumps(asked).encode(), capture_output=True)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().split("\n")
+        causes = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+        raise CannotAsk((causes or lines)[-1][:300])
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Served)
+
+
+def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> Verdict:
+    """Warn of contradictions in the tokenizer's folder, and of other ids from `AutoTokenizer`."""
+    if (origin := tokenizer.origin) is None:
+        return Verdict()
+    origin.settled.warn(tokenizer.name, bos_is_chosen=bos_is_chosen)
+    files, address, revision = origin.found
+    described = not {CONFIG_FILE, MODEL_CONFIG_FILE}.isdisjoint(files)
+    if not (address and described and tokenizer.file_kind.loads_in_transformers):
+        return Verdict()
+    if os.environ.get(_SWITCH) == "0" or not has_transformers():
+        return Verdict()
+    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+    contents = {name: checksum([content]) for name, content in files.items()}
+    key = value_checksum(
+        contents, revision and address, tokenizer.content_hash, versions, _SCRIPT, AWKWARD
+    )
+    cache = Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill/served", key
+    ).expanduser()
+    verdict = None
+    with suppress(OSError):  # a cache that cannot be read or written costs only time
+        verdict = load(cache, Verdict)
+    if verdict is None:
+        log.info("Comparing with AutoTokenizer, which is done once for each tokenizer.")
+        verdict = _compare(tokenizer, address, revision)
+        with suppress(OSError):
+            save(cache, verdict)
+    if verdict.failure:
+        warn(
+            f"AutoTokenizer cannot load {tokenizer.name} ({verdict.failure}), so the ids were not "
+            "compared with its."
+        )
+    elif verdict.difference:
+        warn(
+            f"AutoTokenizer gives other ids than the files of {tokenizer.name} say, as "
+            f"{verdict.name} in transformers {versions[0]}: {verdict.difference}. tokenmill "
+            "follows the files. To serve these ids, load a dataset's tokenizer folder with "
+            "PreTrainedTokenizerFast. To train on AutoTokenizer's, save it with save_pretrained, "
+            "and give -t that folder."
+        )
+    return verdict
+
+
+def _compare(tokenizer: Tokenizer, address: str, revision: str | None) -> Verdict:
+    texts = [*AWKWARD, *map(in_context, tokenizer.added_tokens)]
+    try:
+        served = ask_transformers(address, texts, revision=revision)
+    except CannotAsk as error:
+        return Verdict(failure=str(error))
+    texts.append(served.chat or "")
+    ours = tokenizer.file_kind.encode([*texts, "a"], True)
+    framed = [*tokenizer.prefix_ids, *ours.of(len(texts)).tolist(), *tokenizer.suffix_ids]
+    pairs = zip(
+        [*texts, "a"],
+        [*(ours.of(index).tolist() for index in range(len(texts))), framed],
+        [*served.ids, served.chat_ids, served.framed],
+        strict=True,
+    )
+    differences = (_difference(tokenizer, *pair) for pair in pairs if pair[1] != pair[2])
+    return Verdict(served.name, next(differences, None), served.chat)
+
+
+def _difference(tokenizer: Tokenizer, text: str, ours: list[int], theirs: list[int]) -> str:
+    at = next(
+        (n for n, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]),
+        min(len(ours), len(theirs)),
+    )
+    shown = slice(max(at - 1, 0), at + _IDS_SHOWN)
+    near = tokenizer.decode(ours[shown]) or text[:40]
+    return f"near {near!r} it gives {theirs[shown]} where tokenmill gives {ours[shown]}"
