@@ -108,15 +108,12 @@ def random_folder(folder, bases, seed):
     chance = random.Random(seed)
     files, name = bases[seed % len(bases)]
     config = {"tokenizer_class": name, "chat_template": CHATML}
+    bare_json = name.startswith("Pre") and "tokenizer.model" not in files
+    has_unknown = not ("GPT2" in name or "Qwen" in name or bare_json)
     roles = {
         "bos_token": "<s>",
         "eos_token": chance.choice(["</s>", MARKERS[0]]),
-        "unk_token": "<s>"
-        if "GPT2" in name
-        or "Qwen" in name
-        or "tokenizer.model" not in files
-        and name.startswith("Pre")
-        else "<unk>",
+        "unk_token": "<unk>" if has_unknown else "<s>",
         "pad_token": "</s>",
     }
     for option in ("legacy", "add_prefix_space", "add_bos_token"):

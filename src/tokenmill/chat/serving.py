@@ -76,7 +76,7 @@ def warn_unless_rendered_alike(
     tokenizer: Tokenizer, options: SampleOptions, served: str | None
 ) -> None:
     """`served` is how transformers renders the probe with the folder's own template."""
-    source = options.template.get("default")
+    source = options.template.get("default", "")
     if (
         served is None
         or source != tokenizer.chat_templates.get("default")

@@ -118,10 +118,10 @@ def _check_tokenizers(names: list[str], sources: list[Dataset]) -> None:
             found["chat template", "--template"] = tokenizer.chat_templates
         for habit, value in found.items():
             habits.setdefault(habit, {}).setdefault(str(value), name)
-    for (habit, option), holders in habits.items():
+    for (what, option), holders in habits.items():
         if len(holders) > 1:
             warn(
-                f"{' and '.join(holders.values())} differ in their {habit}, and a model is served "
+                f"{' and '.join(holders.values())} differ in their {what}, and a model is served "
                 f"with only one. Unless it is to learn both, build them with the same {option}."
             )
 

@@ -1,8 +1,8 @@
 """`tokenmill repack`: a new row length, packing or shuffle, without tokenizing again."""
 
 from tokenmill.core.options import DatasetFolder, OutputFolder
-from tokenmill.dataset.deriving import Layout, Packing, derive
-from tokenmill.dataset.indexing import SplitIndexer
+from tokenmill.dataset.deriving import derive
+from tokenmill.dataset.indexing import Layout, Packing, SplitIndexer
 from tokenmill.dataset.manifest import SPLITS, Manifest
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.reader import open_dataset
