@@ -53,7 +53,7 @@ def server(tmp_path_factory):
             "AWS_SHARED_CREDENTIALS_FILE": nothing,
         }.items():
             patch.setenv(name, value)
-        patch.setattr("tokenmill.sources.remote._PAUSES", (0, 0, 0))
+        patch.setattr("tokenmill.sources.remote.retry._PAUSES", (0, 0, 0))
         server.files = s3fs.S3FileSystem(endpoint_url=endpoint, key="dummy", secret="dummy")
         server.files.mkdir("bucket")
         yield server

@@ -5,11 +5,15 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from corpora import all_rows, documents_by_place, sentences, write_texts
 
+import tokenmill
+from tokenmill import TokenmillError
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.find import find_files
 from tokenmill.sources.formats.format import Part
 from tokenmill.sources.options import UNREAD, ReadOptions
+from tokenmill.sources.plan import plan_shards
 from tokenmill.sources.reader import ShardReader
 
 
@@ -90,3 +94,34 @@ def test_a_bare_list_of_messages_is_a_conversation(tmp_path, name, count, length
     lines = "".join(json.dumps(each) + "\n" for each in lists)
     (tmp_path / name).write_text(lines if name == "a.jsonl" else json.dumps(lists))
     assert fields_of(tmp_path / name) == [{"messages": each} for each in lists]
+
+
+def write_arrow(path, table, kind):
+    opener = pyarrow.ipc.new_file if kind == "file" else pyarrow.ipc.new_stream
+    options = pyarrow.ipc.IpcWriteOptions(compression="lz4" if kind == "file" else None)
+    if kind == "dictionary":
+        table = pyarrow.table({"text": table["text"].dictionary_encode()})
+    with opener(path, table.schema, options=options) as writer:
+        writer.write_table(table, 20)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "dictionary"])
+def test_arrow_in_shards_gives_the_documents_of_json_lines(kind, tiny, tmp_path, small_shards):
+    texts = sentences(200)
+    arrow = write_arrow(tmp_path / "a.arrow", pyarrow.table({"text": texts}), kind)
+    assert (len(plan_shards(find_files(arrow), ReadOptions())) > 3) == (kind != "dictionary")
+    found = []
+    for source in (arrow, write_texts(tmp_path / "a.jsonl", texts)):
+        tokenmill.pretrain(source, tiny, out := tmp_path / source.suffix[1:], workers=1)
+        found.append(({n: ids for (_, n), ids in documents_by_place(out).items()}, all_rows(out)))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_arrow_is_unpadded_and_refused_when_cut_short(kind, tmp_path):
+    path = write_arrow(tmp_path / "a.arrow", pyarrow.Table.from_pylist(CHATS), kind)
+    assert fields_of(path) == CHATS
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(TokenmillError, match=r"a\.arrow is truncated"):
+        fields_of(path)

@@ -7,6 +7,7 @@ sequence or a mapping may be repeated. The result prints through its `describe`,
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -126,7 +127,8 @@ def command_for(name: str, function: Callable[..., Any]) -> click.Command:
         result = function(**{name: parameters[name].convert(chosen[name]) for name in chosen})
         if is_first_process():
             plain = json.dumps(msgspec.to_builtins(result, enc_hook=str)) if as_json else None
-            print(plain or printable(result.describe()))
+            to = sys.stderr if chosen.get("output") == "-" else sys.stdout  # the data has stdout
+            print(plain or printable(result.describe()), file=to)
 
     helps = {name: as_typed(explained[name]) for name in parameters}
     arguments = [

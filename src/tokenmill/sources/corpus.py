@@ -14,6 +14,7 @@ from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import TEXT_FIELDS, Record, RecordCounts, Rejection, utf8
 from tokenmill.sources.rules import RejectionRules, strict_error
+from tokenmill.sources.spool import Spool
 
 
 class CorpusOptions(msgspec.Struct, frozen=True):
@@ -33,19 +34,25 @@ class CorpusOptions(msgspec.Struct, frozen=True):
 class Corpus:
     """Some input files. Each pass reads them all, and applies the rejection rules when it ends.
 
-    Folders and globs never take in the `output` folder.
+    Folders and globs never take in the `output` folder. Of a data set with splits it has those to
+    train on, or else those for `evaluation`. Copies of pipes and objects last as long as it does.
     """
 
     def __init__(
-        self, inputs: Inputs, options: CorpusOptions | None = None, output: Path | None = None
+        self,
+        inputs: Inputs,
+        options: CorpusOptions | None = None,
+        output: Path | None = None,
+        *,
+        evaluation: bool = False,
     ) -> None:
         options = options or CorpusOptions()
-        self.files = find_files(inputs, output)
-        self.locations = [file.location for file in self.files]
         self._field = options.field
         self._options = ReadOptions(options.field or "text", options.separator, options.encoding)
+        self._spool = Spool(reading=self._options)
+        self.files = find_files(inputs, output, self._spool, evaluation=evaluation)
+        self.locations = [file.location for file in self.files]
         self._rules = RejectionRules(options.strict, options.max_rejected)
-        self._examples: dict[str, Rejection] = {}
         self._reader: ShardReader | None = None
 
     @property
@@ -57,17 +64,19 @@ class Corpus:
         if self._reader:
             self._reader.reject(record, error)
 
-    def _note(self, rejection: Rejection) -> None:
-        if self._rules.strict:
-            raise strict_error(rejection)
-        self._examples.setdefault(rejection.reason, rejection)
-
     def records(self) -> Iterator[Record]:
+        strict, examples = self._rules.strict, dict[str, Rejection]()
+
+        def note(rejection: Rejection) -> None:  # no method, since a cycle would keep the spool
+            if strict:
+                raise strict_error(rejection)
+            examples.setdefault(rejection.reason, rejection)
+
         shard = [Part(index, file.size) for index, file in enumerate(self.files)]
         files = dict(enumerate(self.files))
         with progress("Reading", sum(part.size for part in shard)) as advance:
             self._reader = ShardReader(
-                shard, files, self._options, on_rejection=self._note, advance=advance
+                shard, files, self._options, on_rejection=note, advance=advance
             )
             try:
                 for batch in self._reader.batches():
@@ -75,7 +84,7 @@ class Corpus:
             except RunEnded as ended:
                 raise TokenmillError(str(ended.rejection)) from None
         require_unchanged(self.files)
-        self._rules.enforce(self.counts, self._examples.values())
+        self._rules.enforce(self.counts, examples.values())
 
     def texts(self, fields: Sequence[str] = TEXT_FIELDS) -> Iterator[str]:
         """Each record's text: the chosen field's, or that of the first of `fields` that it has."""

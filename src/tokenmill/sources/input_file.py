@@ -12,7 +12,6 @@ import msgspec
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.hashing import file_checksum
 from tokenmill.runner.job import JobInput
-from tokenmill.sources import remote
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _LARGEST_HASHED_PREVIEW = 2**30
@@ -22,20 +21,32 @@ _BY_TIME = "modified "
 Stamp = tuple[int, int, int]
 
 
+def is_url(text: str) -> bool:
+    return bool(re.match(r"(?!file:)[a-z][a-z0-9+]*://", text))
+
+
 def stamp_of(file: str | int) -> Stamp:
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class InputFile(JobInput, frozen=True):
-    """A file to read. A local one has the `stamp` that it had when it was found."""
+    """A file to read. A local one has the `stamp` that it had when it was found.
+
+    Input that can be read only once is read from its `copy`, and has a `location` in angle
+    brackets. A file of the hub is read from its `address` at one commit. Neither is stored.
+    """
 
     stamp: Stamp | None = None
+    copy: str = ""
+    address: str = ""
 
     @classmethod
     def at(cls, path: str) -> "InputFile":
         if not os.path.isfile(path):
-            raise TokenmillError(f"{path} is a pipe or a broken link. Input must be regular files.")
+            raise TokenmillError(
+                f"{path} is a broken link, a device, or a pipe not named on its own."
+            )
         location, stamp = os.path.realpath(path), stamp_of(path)
         if re.search("[\ud800-\udfff]", path + location):
             raise TokenmillError(f"The name {path} is not UTF-8. Rename the file.")
@@ -43,16 +54,26 @@ class InputFile(JobInput, frozen=True):
 
     @property
     def is_remote(self) -> bool:
-        return remote.is_url(self.location)
+        return not self.copy and is_url(self.location)
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether it came from a pipe, an object or a signed URL, and so cannot be found again."""
+        return self.location.startswith("<")
+
+    @property
+    def path(self) -> str:
+        """Where its bytes are, if it is not remote."""
+        return self.copy or self.location
 
     @property
     def suffix(self) -> str:
         """That of its format, in lower case: `.csv` for `A.CSV.gz`."""
-        return PurePosixPath(_COMPRESSED_SUFFIX.sub("", self.name.lower())).suffix
+        return PurePosixPath(_COMPRESSED_SUFFIX.sub("", (self.copy or self.name).lower())).suffix
 
     @property
     def is_named_compressed(self) -> bool:
-        return bool(_COMPRESSED_SUFFIX.search(self.name.lower()))
+        return bool(_COMPRESSED_SUFFIX.search((self.copy or self.name).lower()))
 
     @property
     def is_hashed(self) -> bool:
@@ -60,10 +81,10 @@ class InputFile(JobInput, frozen=True):
         return bool(self.version) and not (self.is_remote or self.version.startswith(_BY_TIME))
 
     def versioned(self, *, by_time: bool) -> "InputFile":
-        if self.stamp is None:
+        if self.stamp is None or (self.copy and self.version):
             return self
-        version = f"{_BY_TIME}{self.stamp[1]}" if by_time else file_checksum(Path(self.location))
-        if stamp_of(self.location) != self.stamp:
+        version = f"{_BY_TIME}{self.stamp[1]}" if by_time else file_checksum(Path(self.path))
+        if stamp_of(self.path) != self.stamp:
             raise self.changed()
         return msgspec.structs.replace(self, version=version)
 
@@ -75,14 +96,18 @@ class InputFile(JobInput, frozen=True):
     def require_unchanged(self) -> Stamp:
         """Return its present stamp. A file that was only touched or copied is the same file."""
         try:
-            stamp = stamp_of(self.location)
+            stamp = stamp_of(self.path)
         except FileNotFoundError:
             raise self.changed() from None
         if stamp != self.stamp and not (
-            self.is_hashed and _checksum_at(self.location, stamp) == self.version
+            self.is_hashed and _checksum_at(self.path, stamp) == self.version
         ):
             raise self.changed()
         return stamp
+
+
+# Whether what was typed is a "file", a "folder" or a "glob", and each file with its path in that.
+Listing = tuple[str, list[tuple[str, InputFile]]]
 
 
 @lru_cache(1024)

@@ -11,6 +11,10 @@ DEEPEST_NESTING = 200
 HUGE_DOCUMENT = 4 * 2**20
 # In a record's fields, the value of a column that `ReadOptions.columns` left undecoded.
 UNREAD = msgspec.UNSET
+# Fields by which a record, or the header of a table, can be told from what surrounds it.
+_USUAL_FIELDS = frozenset(
+    ("text", "content", "messages", "conversations", "instruction", "prompt", "question", "asm")
+)
 
 
 class ReadOptions(msgspec.Struct, frozen=True):
@@ -41,6 +45,14 @@ class ReadOptions(msgspec.Struct, frozen=True):
             raise TokenmillError(
                 f"--encoding {self.encoding} is unknown. Try a name such as gb18030 or latin-1."
             ) from None
+
+    def is_known_field(self, name: str) -> bool:
+        """Whether it is a usual field of a record, or one that was asked for."""
+        name = name.strip().casefold()
+        asked = (self.text_field, *(self.columns or ()))
+        return name in _USUAL_FIELDS or any(
+            f"{path.casefold()}.".startswith(f"{name}.") for path in asked
+        )
 
 
 class UnreadableRest(RecordError):

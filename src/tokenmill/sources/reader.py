@@ -86,6 +86,8 @@ class ShardReader:
         left = self._options.limit or -1
         for part in self._shard:
             with open_input(self.files[part.file], self._options.encoding) as (format, stream):
+                if not format.binary:
+                    stream.expect(part.end or stream.file.size)
                 records = format.read(stream, part, self._options, self._can_cut)
                 origin, reported, unreported = None, 0, 0
                 try:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from tokenmill.core.decoding import find_encoding, transcoded
 from tokenmill.core.errors import TokenmillError
 from tokenmill.sources.input_file import InputFile, stamp_of
-from tokenmill.sources.remote import RemoteFile
+from tokenmill.sources.remote.file import RemoteFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
@@ -19,7 +19,7 @@ else:
     from backports import zstd as zstd
 
 HEAD_BYTES = 2**16
-_LOCAL_BUFFER, _REMOTE_BUFFER = 2**18, 2**22
+_LOCAL_BUFFER = 2**18
 _LARGEST_ZSTD_WINDOW_LOG = 31  # what `zstd --long=31` writes, as some public dumps use
 
 
@@ -27,6 +27,7 @@ class Stream(NamedTuple):
     """An open input file. `head` is its first bytes.
 
     `reader` starts after any byte-order mark, at `origin`. Only a `plain` stream can seek.
+    `expect` says up to which stored byte it will be read, so that a remote file can fetch ahead.
     """
 
     file: InputFile
@@ -35,6 +36,7 @@ class Stream(NamedTuple):
     origin: int
     plain: bool
     stored_position: Callable[[], int]
+    expect: Callable[[int], None] = lambda until: None
 
 
 class _Pulled(io.RawIOBase):
@@ -60,13 +62,13 @@ def open_stream(
 ) -> Iterator[Stream]:
     """`is_binary` says, from a file's first bytes, that it is no text and must not be decoded."""
     if file.is_remote:
-        remote = RemoteFile(file.location, file.size, file.version)
-        with io.BufferedReader(remote, _REMOTE_BUFFER) as stored:
-            yield _decode(stored, file, encoding, is_binary)
-            remote.check_unchanged()
+        remote = RemoteFile(file)
+        with io.BufferedReader(remote, HEAD_BYTES) as stored:
+            yield _decode(stored, file, encoding, is_binary)._replace(expect=remote.expect)
+            remote.require_unchanged()
         return
     stamp = file.require_unchanged()
-    with io.BufferedReader(io.FileIO(file.location), _LOCAL_BUFFER) as stored:
+    with io.BufferedReader(io.FileIO(file.path), _LOCAL_BUFFER) as stored:
         try:
             yield _decode(stored, file, encoding, is_binary)
         finally:  # also after an error, which a change may have caused

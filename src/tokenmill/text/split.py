@@ -1,6 +1,8 @@
 """`tokenmill split`: cut long documents into pieces within a token limit."""
 
 import os
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -8,6 +10,7 @@ import msgspec
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.core.hashing import checked_file
 from tokenmill.core.options import OutputFile, Separator, select
+from tokenmill.core.progress import log, printable
 from tokenmill.core.table import reuse_note
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
 from tokenmill.runner.executor import ExecutorChoice, Workers
@@ -17,6 +20,7 @@ from tokenmill.sources.input_file import InputFile, with_versions
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.records import TEXT_FIELDS, RecordCounts, read_rejections, utf8
 from tokenmill.sources.rules import RejectionRules
+from tokenmill.sources.spool import Spool
 from tokenmill.text.chunk import Span, Splitter, room_for_text
 from tokenmill.text.split_shard import SplitNotes, SplitOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
@@ -25,7 +29,7 @@ from tokenmill.tokenizer.report import engine_lines
 
 _LARGEST_WHOLE_TEXT = 128 * 2**20
 _COMPRESSION = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_OTHER_FORMATS = (".bz2", ".xz", ".zip", ".parquet", ".pq", ".csv", ".tsv")
+_OTHER_FORMATS = (".bz2", ".xz", ".zip", ".parquet", ".pq", ".arrow", ".feather", ".csv", ".tsv")
 
 
 class SplitSummary(msgspec.Struct, kw_only=True):
@@ -129,10 +133,10 @@ def split(
     >>> summary.pieces, summary.fill
 
     Args:
-        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
-            compressed.
+        inputs: Files, folders, globs, URLs, or - for standard input: text, JSON Lines, JSON,
+            Parquet, Arrow or CSV, bare or compressed.
         tokenizer: A hub name, a folder, a tokenizer.json, a SentencePiece .model or a Nano file.
-        output: The file to write. One named .gz or .zst is compressed.
+        output: The file to write, or - for standard output. One named .gz or .zst is compressed.
         max_tokens: The most tokens in a piece, with those that the tokenizer adds.
         overlap: Tokens that a piece repeats of the one before, counted within the limit.
         reserve: Leave room for so many more tokens, such as an EOS or a prompt.
@@ -149,37 +153,55 @@ def split(
         executor: Where the work runs.
         overwrite: Replace the output of a different run, once the new one is whole.
     """
-    out, rules = FileOutput(output, overwrite=overwrite), RejectionRules(strict, max_rejected)
-    compression, pool = _compression(out.path), Workers(workers, executor)
-    loaded = Tokenizer.load(tokenizer, engine)
-    room_for_text(loaded, max_tokens, overlap, reserve)
-    if separator is None:
-        separator = loaded.default_separator
-    reading = ReadOptions(
-        field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
-    )
-    work, listing = select(SplitOptions, locals()), f"{out.path.name}.rejected"
-    files = with_versions(_input_files(inputs, out), preview=bool(limit))
-    job = tokenizing_job("split", loaded, files, reading, work)
-    with out.open(job, [*(file.location for file in files), *local_paths(tokenizer)]):
+    rules, pool = RejectionRules(strict, max_rejected), Workers(workers, executor)
+    with ExitStack() as stack:
+        piped = output == "-"
+        target = stack.enter_context(Spool()).new_path() / "pieces.jsonl" if piped else output
+        out = FileOutput(target, overwrite=overwrite)
+        compression = _compression(out.path)
+        loaded = Tokenizer.load(tokenizer, engine)
+        room_for_text(loaded, max_tokens, overlap, reserve)
+        if separator is None:
+            separator = loaded.default_separator
+        reading = ReadOptions(
+            field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
+        )
+        work, listing = select(SplitOptions, locals()), f"{out.path.name}.rejected"
+        spool = stack.enter_context(Spool(out.work, reading))
+        files = with_versions(_input_files(inputs, out, spool), preview=bool(limit))
+        job = tokenizing_job("split", loaded, files, reading, work)
+        read: list[str | Path] = [*(file.location for file in files), *local_paths(tokenizer)]
+        stack.enter_context(out.open(job, read))
         if out.finished:
-            summary, listed = (
-                msgspec.convert(out.finished.result, SplitSummary),
-                out.final_path(listing),
-            )
+            summary = msgspec.convert(out.finished.result, SplitSummary)
+            listed = out.final_path(listing)
             rules.enforce(summary.records, read_rejections(listed), listed)
             return msgspec.structs.replace(summary, output=str(output), reused=True)
         run = ShardedRun(out, job, work, SplitNotes, files, reading)
         run.run(loaded, pool, "Splitting", strict=strict)
         with checked_file(out.staged, listing, {}) as file:
             run.list_rejections(file, listing)
+        summary = _summarise(run, work, str(output), loaded.name)
+        if piped:
+            _print_lines(run, rules, out.staged / listing)
+            return summary
         run.enforce(rules, run.counts, listing)
         if not run.counts.rejected:
             (out.staged / listing).unlink()
         run.runner.join(run.receipts, "lines", out.path.name)
-        summary = _summarise(run, work, str(output), loaded.name)
         out.publish(summary, run.receipts)
     return msgspec.structs.replace(summary, resumed_shards=run.runner.reused)
+
+
+def _print_lines(run: ShardedRun[SplitNotes], rules: RejectionRules, listing: Path) -> None:
+    """Only a run that has succeeded prints any, since the pipe's reader may not see it fail."""
+    for rejection in read_rejections(listing):
+        log.info("%s", printable(str(rejection)))
+    rules.enforce(run.counts, read_rejections(listing))
+    sys.stdout.flush()
+    for receipt in run.receipts:
+        sys.stdout.buffer.writelines(run.runner.read(receipt.files["lines"]))
+    sys.stdout.buffer.flush()
 
 
 def _compression(output: Path) -> str:
@@ -191,13 +213,14 @@ def _compression(output: Path) -> str:
     return _COMPRESSION.get(output.suffix.lower(), "none")
 
 
-def _input_files(inputs: Inputs, output: FileOutput) -> list[InputFile]:
+def _input_files(inputs: Inputs, output: FileOutput, spool: Spool) -> list[InputFile]:
     """A folder or a glob may hold what this same input gave before, which is then left out."""
-    files = find_files(inputs, output.work)
+    files = find_files(inputs, output.work, spool)
     output.look(None)
     if not (output.earlier and output.earlier.job):
         return files
-    typed = [inputs] if isinstance(inputs, str | Path) else inputs
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    typed = [each for each in given if isinstance(each, str | Path) and os.path.exists(each)]
     written = {os.path.realpath(output.root / name) for name in output.earlier.files}
     written -= set(map(os.path.realpath, typed))
     others = [file for file in files if file.location not in written]

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.sources.formats import csv, json, parquet, text
+from tokenmill.sources.formats import arrow, csv, json, parquet, text
 from tokenmill.sources.formats.format import Format
-from tokenmill.sources.input_file import InputFile
+from tokenmill.sources.input_file import InputFile, is_url
 from tokenmill.sources.streams import Stream, open_stream
 
-FORMATS = [text.FORMAT, json.FORMAT, parquet.FORMAT, csv.FORMAT]
+FORMATS = [text.FORMAT, json.FORMAT, parquet.FORMAT, arrow.FORMAT, csv.FORMAT]
 
+_WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype )?html")
 _UNREAD_MAGIC = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "an Office file",
     b"%PDF-": "a PDF",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer",
 }
 
@@ -33,6 +32,10 @@ def _binary_format(file: InputFile, head: bytes) -> Format | None:
 
 
 def _choose(file: InputFile, head: bytes) -> Format:
+    if _WEB_PAGE.match(head) and is_url(file.name) and file.suffix not in (".html", ".htm"):
+        raise TokenmillError(
+            f"{file.name} is a web page, such as a login or an index. Give the file's own address."
+        )
     if binary := _binary_format(file, head):
         return binary
     named = format_by_name(file)
@@ -44,7 +47,10 @@ def _choose(file: InputFile, head: bytes) -> Format:
             f"{file.name} is {other or 'a binary file'}. "
             f"Give {', '.join(each.title for each in FORMATS)}, bare or in gzip or zstd."
         )
-    return named or next((each for each in FORMATS if re.match(each.magic, head)), text.FORMAT)
+    found = named or next((each for each in FORMATS if re.match(each.magic, head)), None)
+    if not found and (is_url(file.name) or not file.suffix) and csv.looks_like_a_table(file, head):
+        return csv.FORMAT
+    return found or text.FORMAT
 
 
 @contextmanager

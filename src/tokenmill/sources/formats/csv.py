@@ -4,6 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from tokenmill.core.decoding import check_encoding
@@ -22,6 +24,8 @@ from tokenmill.sources.options import ReadOptions, UnreadableRest, too_large, wr
 from tokenmill.sources.records import Record
 from tokenmill.sources.streams import Stream
 
+_LINES_SNIFFED = 20
+_NAME = re.compile(r"\s*(?:[\w.:-]++ ?){0,3}\s*")
 _NO_DELIMITER = "\udc00"  # never read from a file, so a single column may hold commas
 
 
@@ -86,6 +90,37 @@ def _dialect(file: InputFile, head: bytes) -> tuple[dict[str, Any], bool]:
     return {"delimiter": best, "skipinitialspace": padded}, False
 
 
+def _first_rows(file: InputFile, head: bytes) -> Iterator[list[str]]:
+    text = io.StringIO(head.decode("utf-8", "replace"), newline="")
+    with suppress(csv.Error):
+        yield from islice(csv.reader(text, **_dialect(file, head)[0]), _LINES_SNIFFED)
+
+
+def looks_like_a_table(file: InputFile, head: bytes) -> bool:
+    """For input with no suffix: whether a row of names stands above rows of as many cells."""
+    names, *rows = [row for row in _first_rows(file, head) if row] or [[]]
+    if len(names) < 2:
+        return bool(rows) and ReadOptions().is_known_field(names[0])
+    fitting = sum(len(row) == len(names) for row in rows)
+    return all(map(_NAME.fullmatch, names)) and 2 * fitting > len(rows)
+
+
+def _title_lines(stream: Stream, reading: ReadOptions) -> int:
+    """How many lines stand above the header.
+
+    That is the first line to name a known field, if it is wider than all above it or follows a
+    blank one. Otherwise it is a row of data, and the header is the first line.
+    """
+    widths: list[int] = []
+    for line in stream.head.splitlines()[:_LINES_SNIFFED]:
+        cells = [cell for row in _first_rows(stream.file, line) for cell in row if cell.strip()]
+        if any(map(reading.is_known_field, cells)):
+            apart = any(widths) and (not widths[-1] or max(widths) < len(cells))
+            return len(widths) if apart else 0
+        widths.append(len(cells))
+    return 0
+
+
 def _header(file: InputFile, rows: Iterator[list[str]], lines: _Lines) -> list[str]:
     try:
         names = [name.strip() for name in next((row for row in rows if any(row)), [])]
@@ -100,13 +135,18 @@ def _header(file: InputFile, rows: Iterator[list[str]], lines: _Lines) -> list[s
     return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
-def _read_range(stream: Stream, start: int, end: int | None) -> Records:
+def _read_range(stream: Stream, start: int, end: int | None, reading: ReadOptions) -> Records:
     """Yield the rows in a byte range that begins and ends between two of them."""
     csv.field_size_limit(2**31 - 1)
     dialect, announced = _dialect(stream.file, stream.head)
+    if titles := _title_lines(stream, reading):
+        below = b"".join(stream.head.splitlines(keepends=True)[titles:])
+        dialect = dialect if announced else _dialect(stream.file, below)[0]
     lines = _Lines(stream)
     try:
-        if announced:
+        for _ in range(titles):
+            next(lines)
+        if announced and not titles:
             next(line for line in lines if line.strip())
         rows = csv.reader(lines, strict=True, **dialect)
         names = _header(stream.file, rows, lines)
@@ -165,11 +205,11 @@ def _fields(names: list[str], cells: list[str], broken: bool) -> dict[str, str]:
 
 def _read(stream: Stream, part: Part, reading: ReadOptions, can_cut: CanCut) -> Records:
     check_encoding(stream.file.name, stream.head, reading.encoding)
-    return _read_range(stream, part.start, part.end)
+    return _read_range(stream, part.start, part.end, reading)
 
 
 def _starts(stream: Stream, step: int, reading: ReadOptions) -> Iterable[PartStart]:
-    return starts_between(stream, _read_range(stream, 0, None), step)
+    return starts_between(stream, _read_range(stream, 0, None, reading), step)
 
 
 FORMAT = Format("CSV", (".csv", ".tsv"), _read, _starts)

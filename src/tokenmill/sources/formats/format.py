@@ -17,7 +17,7 @@ PartStart = tuple[int, bool]
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The records of one file that begin in a range of bytes (of rows, for Parquet).
+    """The records of one file that begin in a range of bytes, or of a table's own units.
 
     `size` is its share of the file's stored bytes; `inside` says that it begins in a huge document.
     """

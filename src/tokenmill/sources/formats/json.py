@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from tokenmill.core.decoding import check_encoding
+from tokenmill.core.errors import TokenmillError
 from tokenmill.sources.formats.format import (
     CanCut,
     Format,
@@ -13,13 +14,15 @@ from tokenmill.sources.formats.format import (
     Records,
     starts_between,
 )
-from tokenmill.sources.formats.json_lines import is_message, read_json_lines
+from tokenmill.sources.formats.json_lines import foreign_syntax, is_message, read_json_lines
 from tokenmill.sources.formats.json_stream import read_json_stream
+from tokenmill.sources.formats.json_wrapped import unwrapped
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.streams import Stream
 
 _LINES = (".jsonl", ".ndjson")
 _LINES_SNIFFED = 50
+_PREAMBLE = re.compile(r'(?:[^\s\[{"][^\n{]*+\n\s*+){1,20}+(?:\[|\{\s*\n)')
 
 
 def _value_end(text: str, start: int = 0) -> int | None:
@@ -55,16 +58,39 @@ def _is_lines(stream: Stream) -> bool:
     return True
 
 
+def _refuse_preamble(stream: Stream) -> None:
+    """A line before JSON Lines costs that line, but before an array it hides what the file is."""
+    head = stream.head.decode("utf-8", "replace").lstrip()
+    if _PREAMBLE.match(head):
+        what = foreign_syntax(head) or "text that is not JSON"
+        raise TokenmillError(
+            f"{stream.file.name} starts with {what}: {head.splitlines()[0][:60]!r}. "
+            "Remove all that stands before and after the JSON."
+        )
+
+
 def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> Records:
     check_encoding(stream.file.name, stream.head, options.encoding)
-    read = read_json_lines if _is_lines(stream) else read_json_stream
-    return read(stream, part.start, part.end)
+    _refuse_preamble(stream)
+    if _is_lines(stream):
+        records = read_json_lines(stream, part.start, part.end)
+    else:
+        records = read_json_stream(stream, part.start, part.end, options.text_field)
+    if part.start or stream.file.suffix in _LINES or not stream.head.lstrip().startswith(b"{"):
+        return records
+    return unwrapped(records, stream, options)
 
 
 def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartStart]:
     if _is_lines(stream):
         return [(start, False) for start in range(0, stream.file.size - stream.origin, step)]
-    return starts_between(stream, read_json_stream(stream, 0, None), step)
+    return starts_between(stream, read_json_stream(stream, 0, None, options.text_field), step)
 
 
-FORMAT = Format("JSON Lines, JSON", (*_LINES, ".json"), _read, _starts, rb'\s*(\[\s*){0,2}\{\s*"')
+FORMAT = Format(
+    "JSON Lines, JSON",
+    (*_LINES, ".json"),
+    _read,
+    _starts,
+    rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*+"\s*[,\]]',
+)

@@ -18,6 +18,12 @@ _BLOCK = 2**20
 _decode = msgspec.json.Decoder().decode
 _CONTAINERS = frozenset((dict, list))
 _SPEAKER_KEYS = frozenset(("role", "from", "speaker"))
+_FOREIGN = {
+    ("//", "/*", "#"): "a comment",
+    ("```",): "a Markdown fence",
+    ("'", "“", "”"): "a single or curly quote",
+    ("True", "False", "None"): "a Python constant",
+}
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -38,6 +44,12 @@ def _check_depth(value: Any) -> None:
     raise nested_too_deeply()
 
 
+def foreign_syntax(text: str) -> str | None:
+    """What the text starts with, if that is something which people put in JSON files."""
+    found = (what for start, what in _FOREIGN.items() if text.startswith(start))
+    return next((f"{what}, which JSON does not allow" for what in found), None)
+
+
 def _parse_leniently(raw: bytes) -> list[Any]:
     """Take what Python writes (NaN), and what `cat` makes of files without a final newline."""
     try:
@@ -52,9 +64,9 @@ def _parse_leniently(raw: bytes) -> list[Any]:
     except RecursionError:
         raise nested_too_deeply() from None
     except ValueError as error:
-        raise RecordError(
-            MALFORMED, str(getattr(error, "msg", error)).removesuffix(" at")
-        ) from None
+        rest = text[getattr(error, "pos", 0) :]
+        said = str(getattr(error, "msg", error)).removesuffix(" at")
+        raise RecordError(MALFORMED, foreign_syntax(rest) or said) from None
     if len(values) != 1 and not (values and all(type(value) is dict for value in values)):
         raise RecordError(MALFORMED, "not one value")
     return values
@@ -77,18 +89,26 @@ def is_message(value: Any) -> bool:
     return type(value) is dict and not _SPEAKER_KEYS.isdisjoint(map(str.casefold, value))
 
 
-def parse_records(raw: bytes, line: int, size: int) -> list[Record]:
+def as_fields(value: Any, text_field: str | None = None) -> dict[str, Any]:
+    """The record that a JSON value stands for. A string is one only where `text_field` is given."""
+    if type(value) is dict:
+        return value
+    if type(value) is list and any(map(is_message, value)):
+        return {"messages": value}
+    if type(value) is str and text_field:
+        return {text_field: value}
+    raise RecordError("not a JSON object", f"found {type(value).__name__}")
+
+
+def parse_records(raw: bytes, line: int, size: int, text_field: str | None = None) -> list[Record]:
     try:
         try:
             values = [_decode(raw)]
         except (ValueError, RecursionError):
             values = _parse_leniently(raw)
-        if type(values[0]) is list and any(map(is_message, values[0])):
-            values = [{"messages": values[0]}]
-        for value in values:
-            if type(value) is not dict:
-                raise RecordError("not a JSON object", f"found {type(value).__name__}")
-            if raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
+        values = [as_fields(value, text_field) for value in values]
+        if raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
+            for value in values:
                 _check_depth(value)
     except RecordError as error:
         return [Record({}, line, size, error=error)]

@@ -15,6 +15,7 @@ _OPENING = re.compile(rb'\{\s*"\w+"')
 _BLOCK = 2**20
 _SPACE = re.compile(rb"(?:[\s,\x1a]|\xef\xbb\xbf)*+")
 _SCALAR = re.compile(rb"(?:%b|[^,\]\n])[^,\]{\n]*+" % _STRING.replace(b'^"', b'^\\n"'))
+_STRING_ITEM = re.compile(_STRING + rb"[ \t\r]*+(?=[,\]\n])")
 
 
 def _balanced(depth: int) -> bytes:
@@ -30,6 +31,8 @@ def _value_end(buffer: bytearray, start: int) -> int | None:
     if buffer[start] not in b"{[":
         scalar = _SCALAR.match(buffer, start)
         end = scalar.end() if scalar else start + 1
+        if (item := _STRING_ITEM.match(buffer, start)) and item.end() == end:
+            return end
         whole = end < len(buffer) and (buffer[start] != ord('"') or buffer.find(b"\n", end) >= 0)
         return end if whole else None
     depth, position = 1, start + 1
@@ -50,12 +53,14 @@ def _is_malformed(raw: bytes) -> bool:
     return error is not None and error.reason == MALFORMED
 
 
-def read_json_stream(stream: Stream, start: int, end: int | None) -> Records:
+def read_json_stream(stream: Stream, start: int, end: int | None, text_field: str) -> Records:
     """Yield the values in a byte range that begins and ends between two of them."""
     in_array = bool(start) and stream.head.lstrip().startswith(b"[")
     if start:
         stream.reader.seek(stream.origin + start)
-    scanner = _Scanner(stream, None if end is None else end - start)
+    # Only in an array of strings: elsewhere a string is a scrap of a damaged record.
+    strings_under = text_field if re.match(rb'\s*\[\s*"', stream.head) else None
+    scanner = _Scanner(stream, None if end is None else end - start, strings_under)
     while scanner.skip_space():
         if scanner.take(b"]" if in_array else b"["):
             in_array = not in_array
@@ -72,8 +77,8 @@ def read_json_stream(stream: Stream, start: int, end: int | None) -> Records:
 
 
 class _Scanner:
-    def __init__(self, stream: Stream, length: int | None) -> None:
-        self._read, self._left = stream.reader.read, length
+    def __init__(self, stream: Stream, length: int | None, text_field: str | None) -> None:
+        self._read, self._left, self._text_field = stream.reader.read, length, text_field
         self._buffer = bytearray()
         self._position = self._unreported = 0
         self._indent: bytes | None = None
@@ -119,7 +124,7 @@ class _Scanner:
     def next_records(self) -> list[Record]:
         end = self._certain_damage() or self._end_by_brackets()
         raw = bytes(self._buffer[self._position : end])
-        records = parse_records(raw, self.line, 0)
+        records = parse_records(raw, self.line, 0, self._text_field)
         if records[0].error and _is_malformed(raw):
             end, self._damaged = self._end_of_damage(end), True
         self._move_to(end)

@@ -23,8 +23,11 @@ def _open(stream: Stream) -> Iterator[Any]:
 
     if not stream.plain:
         raise TokenmillError(f"{stream.file.name} is Parquet inside an archive. Unpack it first.")
+    source: Any = stream.reader
+    # Each read of a remote file is a request, so those are large, and of just the bytes needed.
+    source, size = (source.raw, 2**23) if stream.file.is_remote else (source, 2**20)
     try:
-        yield pyarrow.parquet.ParquetFile(stream.reader, buffer_size=2**20, pre_buffer=False)
+        yield pyarrow.parquet.ParquetFile(source, buffer_size=size, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise TokenmillError(
             f"{stream.file.name} is truncated or damaged Parquet: {error}"
@@ -43,13 +46,14 @@ def _groups(table: Any) -> Iterator[tuple[int, Any]]:
 def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartStart]:
     """The rows at which shards begin."""
     starts, size = {0}, 0
+    most_slices = 1 if stream.file.is_remote else _MOST_SLICES_OF_A_GROUP
     with _open(stream) as table:
         for before, group in _groups(table):
             if size >= step:
                 starts.add(before)
                 size = 0
             size += group.total_byte_size
-            slices = min(group.total_byte_size // step, _MOST_SLICES_OF_A_GROUP)
+            slices = min(group.total_byte_size // step, most_slices)
             starts.update(before + group.num_rows * n // slices for n in range(1, slices))
     return [(start, False) for start in sorted(starts)]
 

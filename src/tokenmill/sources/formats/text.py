@@ -18,7 +18,7 @@ CONTEXT = 512
 # Without a usable line end, a section still ends on a multiple of this.
 LONGEST_SECTION = 512 * SECTION
 _CUTS_TRIED = 32
-_BLOCK = 2**20
+_BLOCK = 2**18
 _LINE_END = re.compile(rb"\r?\n")
 _WORD_END = re.compile(rb"(?<=\S)\s")
 _CHARACTER = re.compile(rb"[^\x80-\xbf]")
