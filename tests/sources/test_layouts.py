@@ -84,3 +84,17 @@ def test_a_title_above_the_header_is_passed_over(tmp_path, title):
 def test_a_row_that_spells_a_field_is_no_header(tmp_path):
     found = corpus(tmp_path, "a.csv", "word,count\ntext,1\nmill,2\n").records()
     assert [record.fields["word"] for record in found] == ["text", "mill"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('{"text": "a",}', "trailing comma"), ("{'text': 'a'}", "quote"), ('{"a": None}', "Python")],
+)
+def test_what_is_nearly_json_is_named(tmp_path, line, cause):
+    with pytest.raises(TokenmillError, match=cause):
+        list(corpus(tmp_path, "a.jsonl", line).texts())
+
+
+def test_an_array_of_letters_is_no_conversation(tmp_path):
+    content = json.dumps([{"from": "Ann", "text": text} for text in TEXTS])
+    assert list(corpus(tmp_path, "a.jsonl", content).texts()) == TEXTS

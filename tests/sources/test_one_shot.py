@@ -242,3 +242,13 @@ def test_the_copy_of_a_killed_run_is_removed_and_that_of_a_live_one_stays(tiny, 
     with Spool(work) as spool:
         spool.new_path()
     assert not list(work.iterdir())
+
+
+def test_files_that_were_joined_for_a_pipe(monkeypatch):
+    for kind in ("parquet", "arrow"):
+        pipe_in(monkeypatch, PIPED[kind]() * 2)
+        with pytest.raises(TokenmillError, match=f"several {kind.title()}"):
+            texts("-")
+    pipe_in(monkeypatch, PIPED["csv"]() * 2)
+    corpus = Corpus("-")
+    assert (list(corpus.texts()), corpus.counts.reasons) == (TEXTS * 2, {"repeated header": 1})

@@ -9,11 +9,13 @@ from typing import IO, Any
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
-from tokenmill.sources.formats import FORMATS, format_by_name, open_input, text
+from tokenmill.sources.formats import FORMATS, format_by_name, open_input, parquet, text
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.spool import BLOCK, Spool
 
 _STANDARD_INPUT = ("-", "/dev/stdin")
+# Where `cat` has joined two files, which would read as only one of them.
+_PARQUET_JOINT = b"PAR1PAR1\x15"
 
 
 def _format_and_path(typed: str) -> tuple[str, str]:
@@ -41,13 +43,17 @@ def copy_pipe(typed: str, spool: Spool) -> InputFile:
         raise TokenmillError("Nothing is piped to standard input. Pipe the data in, or name files.")
     else:
         file = copy_open_file(getattr(sys.stdin, "buffer", sys.stdin), "<stdin>", like, spool)
-    if not (format_by_name(file) or spool.reading.separator):
-        with open_input(file, spool.reading.encoding) as (format, _):
-            if format is text.FORMAT:
-                warn(
-                    f"{file.name} is read as one plain text. If it is not, give jsonl:{path} or "
-                    f"csv:{path}, or a --separator. txt:{path} needs no warning."
-                )
+    with open_input(file, spool.reading.encoding) as (format, stream):
+        if format is parquet.FORMAT:
+            block = b""
+            while more := stream.reader.read(BLOCK):
+                if _PARQUET_JOINT in (block := block[-len(_PARQUET_JOINT) :] + more):
+                    raise TokenmillError(f"{file.name} has several Parquet files. Name each.")
+        elif format is text.FORMAT and not (format_by_name(file) or spool.reading.separator):
+            warn(
+                f"{file.name} is read as one plain text. If it is not, give jsonl:{path} or "
+                f"csv:{path}, or a --separator. txt:{path} needs no warning."
+            )
     return file
 
 

@@ -56,7 +56,9 @@ def _batches(stream: Stream, table: Any, part: Part) -> Iterator[Any]:
     for batch in table:
         yield batch
         if part.end is not None and stream.reader.tell() >= part.end:
-            break
+            return
+    if stream.reader.read(1):
+        raise TokenmillError(f"{stream.file.name} has several Arrow streams. Give each on its own.")
 
 
 def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> Records:

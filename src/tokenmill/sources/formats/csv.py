@@ -200,6 +200,8 @@ def _fields(names: list[str], cells: list[str], broken: bool) -> dict[str, str]:
         raise wrong_encoding()
     if len(cells) < len(names) or any(cells[len(names) :]):
         raise RecordError("malformed CSV", f"{len(cells)} cell(s) under {len(names)} heading(s)")
+    if len(names) > 1 and cells[1:] == names[1:] and cells[0].strip('\ufeff"') in (names[0], ""):
+        raise RecordError("repeated header", "were several files joined?")
     return dict(zip(names, cells, strict=False))
 
 

@@ -17,7 +17,6 @@ from tokenmill.sources.streams import Stream
 _BLOCK = 2**20
 _decode = msgspec.json.Decoder().decode
 _CONTAINERS = frozenset((dict, list))
-_SPEAKER_KEYS = frozenset(("role", "from", "speaker"))
 _FOREIGN = {
     ("//", "/*", "#"): "a comment",
     ("```",): "a Markdown fence",
@@ -64,9 +63,10 @@ def _parse_leniently(raw: bytes) -> list[Any]:
     except RecursionError:
         raise nested_too_deeply() from None
     except ValueError as error:
-        rest = text[getattr(error, "pos", 0) :]
-        said = str(getattr(error, "msg", error)).removesuffix(" at")
-        raise RecordError(MALFORMED, foreign_syntax(rest) or said) from None
+        at, said = getattr(error, "pos", 0), str(getattr(error, "msg", error)).removesuffix(" at")
+        if text.startswith(("}", "]"), at) and text[:at].rstrip().endswith(","):
+            said = "a trailing comma, which JSON does not allow"
+        raise RecordError(MALFORMED, foreign_syntax(text[at:]) or said) from None
     if len(values) != 1 and not (values and all(type(value) is dict for value in values)):
         raise RecordError(MALFORMED, "not one value")
     return values
@@ -86,7 +86,8 @@ def parse_value(raw: bytes) -> Any:
 
 
 def is_message(value: Any) -> bool:
-    return type(value) is dict and not _SPEAKER_KEYS.isdisjoint(map(str.casefold, value))
+    keys = {str(key).casefold() for key in value} if type(value) is dict else set()
+    return "role" in keys or keys >= {"from", "value"}
 
 
 def as_fields(value: Any, text_field: str | None = None) -> dict[str, Any]:
