@@ -1,0 +1,1 @@
+"""`--exclude`: find the records that overlap a test set."""

@@ -1,0 +1,211 @@
+import pickle
+import random
+import re
+import unicodedata
+
+import pytest
+from helpers import read_jsonl, write_jsonl
+
+from tokenmill import TokenmillError
+from tokenmill.dataset.exclusion.index import ItemIndex, Passage
+from tokenmill.dataset.exclusion.items import Item, ItemFile, read_test_sets
+from tokenmill.dataset.exclusion.letters import edges, letters
+from tokenmill.sources.find import find_files
+
+QUESTION = "Josh buys Janet’s well-known café for $80,000 and puts in $50,000. What is his profit?"
+INSTRUCTION = "Solve the problem below, think step by step, and put your final answer in a box. "
+
+
+def index_of(*items, length=13):
+    texts = [(item,) if isinstance(item, str) else item for item in items]
+    return ItemIndex([ItemFile("t", [Item(n, t) for n, t in enumerate(texts, 1)], [])], length)
+
+
+def found(index, *texts):
+    overlaps = index.overlaps([Passage(n, text) for n, text in enumerate(texts)])
+    return [overlaps[n].items if n in overlaps else [] for n in range(len(texts))]
+
+
+def prose(chance, count, longest=9):
+    return ["".join(chance.choices("abcdéßж", k=chance.randint(3, longest))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_agrees_with_sets_of_word_tuples(seed):
+    chance = random.Random(seed)
+    length = chance.choice([5, 8, 13, 20])
+    items = [prose(chance, chance.randint(5, 40), chance.choice([3, 4, 9])) for _ in range(40)]
+    documents = []
+    for _ in range(150):
+        words = prose(chance, chance.choice([0, 0, 3, 60, 3000 * (len(documents) % 9 == 0)]))
+        for item in chance.sample(items, chance.randint(0, 2)):
+            start, at = (
+                chance.choice([0, chance.randrange(len(item))]),
+                chance.randint(0, len(words)),
+            )
+            piece = item[start : start + length + chance.randint(-2, 2)]
+            if chance.random() < 0.3:
+                piece[chance.randrange(len(piece))] += "x"
+            words[at:at] = piece
+        documents.append(words)
+
+    def runs(words, size):
+        return {tuple(words[n : n + size]) for n in range(len(words) - size + 1)}
+
+    sizes = [min(len(item), length) for item in items]
+    expected = []
+    for words in documents:
+        own = {size: runs(words, size) for size in set(sizes)}
+        expected.append([n for n, size in enumerate(sizes) if runs(items[n], size) & own[size]])
+    texts = [
+        "".join(
+            chance.choice([str.upper, str.title, str])(word) + chance.choice([" ", ",\n", " — "])
+            for word in words
+        )
+        for words in documents
+    ]
+    index = pickle.loads(pickle.dumps(index_of(*map(" ".join, items), length=length)))
+    assert found(index, *texts) == expected
+    assert 20 < sum(map(bool, expected)) < 130
+
+
+def test_no_place_in_a_long_text_hides_an_item():
+    index = index_of(QUESTION, "What is the capital of Peru?")
+    for shift in range(-70, 8, 3):
+        filler = "é" * (2**16 + shift // 2) + "a" * (shift % 2)
+        assert found(index, f"{filler} {QUESTION} what is the capital of peru") == [[0, 1]]
+
+
+def test_letters_and_edges_agree_for_every_character():
+    text = "".join(
+        map(
+            chr,
+            [
+                *range(0x3400),
+                *range(0xAC00, 0xAD00),
+                *range(0xD7F0, 0x11000),
+                *range(0x1D400, 0x1D800),
+            ],
+        )
+    )
+    [reduced] = letters([text])
+    assert len(edges(text)) == len(reduced) + 1
+    for form in ("NFC", "NFD", "NFKC"):
+        assert letters([unicodedata.normalize(form, text)]) == [reduced]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "JOSH BUYS JANET'S WELL KNOWN CAFE FOR 80000 AND PUTS IN 50 000 WHAT IS HIS PROFIT",
+        " ".join(QUESTION),
+        QUESTION.replace(" ", ""),
+        QUESTION.replace(" ", "\u00a0\r\n").replace("fi", "ﬁ").replace("uy", "u\u00ady"),
+        unicodedata.normalize("NFD", QUESTION),
+        re.sub("[!-~]", lambda match: chr(ord(match[0]) + 0xFEE0), QUESTION),
+        f"\0\ud800<p>{QUESTION}</p>",
+    ],
+    ids=["plain", "spread", "joined", "typeset", "decomposed", "full width", "marked up"],
+)
+def test_case_spacing_and_punctuation_do_not_matter(text):
+    assert found(index_of(QUESTION), "nothing", text, "") == [[], [0], []]
+
+
+def test_a_hit_names_the_line_and_the_words():
+    [overlap] = index_of("no", QUESTION, length=5).overlaps([Passage(7, QUESTION[5:])]).values()
+    assert overlap.detail == f't, line 2: "{" ".join(QUESTION.split()[1:6])}"'
+
+
+def test_scripts_without_spaces():
+    chinese = "小明有十五个苹果，他给了小红三个，又买了七个，现在他有多少个苹果？"
+    thai = "แม่ค้าขายมะม่วงได้สิบห้าผลในตอนเช้าและขายได้อีกเจ็ดผลในตอนบ่าย"
+    index = index_of(chinese, thai)
+    texts = [
+        "题目小明有十五个苹果 他给了小红吗",
+        "题目小明有十五个苹果 他给了小李",
+        f"ถาม{thai}ตอบ",
+        thai[:20],
+    ]
+    assert found(index, *texts) == [[0], [], [1], []]
+
+
+def test_short_items_match_whole_and_trivial_ones_never():
+    choices = ("Paris", "none of the above", "The United States of America")
+    index = index_of(
+        ("What is the capital of Peru?", "yes"),
+        ("Who wrote Hamlet?", "4"),
+        ("Which of these lies farthest to the west?", *choices),
+        "yes",
+    )
+    assert found(index, "So, what is the capital of Peru? Lima.", "Q\nwho wrote hamlet\nA") == [
+        [0],
+        [1],
+    ]
+    others = ["What is the capital of Perugia?", "He who wrote Hamlet died.", "yes", "4", *choices]
+    assert not any(found(index, *others))
+    assert index.findable.tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("count", [3, 60])
+def test_an_instruction_does_not_count_even_with_a_first_word(count):
+    chance = random.Random(0)
+    questions = [" ".join([f"w{n // 2}", *prose(chance, 6 + n % 2 * 20)]) for n in range(count)]
+    for items in ([INSTRUCTION + q for q in questions], [(INSTRUCTION, q) for q in questions]):
+        index = index_of(*items)
+        assert found(index, f"{INSTRUCTION}w0 is another", *questions[:2]) == [[], [0], [1]]
+
+
+def test_copies_of_an_item_and_filled_templates_are_still_found():
+    assert found(index_of(*[QUESTION] * 12), QUESTION) == [list(range(12))]
+    index = index_of(*(f"{INSTRUCTION}{n} + 1" for n in range(30)))
+    assert found(index, f"{INSTRUCTION}7 + 1", f"{INSTRUCTION}99 + 1") == [[7], []]
+
+
+def test_a_match_may_begin_in_the_context_but_not_end_there():
+    passages = [Passage(0, QUESTION[30:], QUESTION[:30]), Passage(1, " and more", QUESTION)]
+    assert list(index_of(QUESTION).overlaps(passages)) == [0]
+
+
+def read(path, *fields):
+    return read_test_sets(find_files(path), fields)[0]
+
+
+def test_plain_text_has_an_item_on_each_line_or_in_each_paragraph(tmp_path):
+    path = tmp_path / "t.txt"
+    path.write_text("one\r\ntwo\r\n\r\n")
+    assert [(item.line, item.texts[0].strip()) for item in read(path).items] == [
+        (1, "one"),
+        (2, "two"),
+    ]
+    path.write_text("one\nand more\n\n\nWhy?\nSo.\n")
+    assert read(path).items == [(1, ("one\nand more",)), (5, ("Why?", "So.", "Why?\nSo."))]
+
+
+def test_fields_are_chosen_by_dotted_path(tmp_path):
+    turns = [{"content": "a"}, {"content": [{"text": "b"}]}]
+    path = write_jsonl(tmp_path / "t.jsonl", [{"N": 1, "Turns": turns, "tools": ["c"], "x": "d"}])
+    assert read(path).items == [(1, ("a", "b", "d"))]
+    assert read(path).fields == ["Turns.content", "Turns.content.text", "x"]
+    assert read(path, "turns.content").items == [(1, ("a", "b"))]
+    assert read(path, "turns.0", "tools").items == [(1, ("a", "c"))]
+    for fields in (["turn"], ["x", "turn"]):
+        with pytest.raises(TokenmillError, match=r"--exclude-field turn.*'Turns.content'"):
+            read(path, *fields)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "no items"), ('{"q": "a"}\n{"q": \n{"q": "b"}\n', "line 2"), ('{"q": 1}\n', "no text")],
+)
+def test_a_test_set_that_cannot_be_read_whole_is_refused(tmp_path, content, cause):
+    (tmp_path / "t.jsonl").write_text(content)
+    with pytest.raises(TokenmillError, match=rf"test set .*t\.jsonl.*{cause}"):
+        read(tmp_path / "t.jsonl")
+
+
+@pytest.mark.slow
+def test_every_question_of_gsm8k_is_found_as_itself(data):
+    path = data / "eval/gsm8k_test.jsonl"
+    questions = [record["question"].upper() for record in read_jsonl(path)]
+    hits = found(ItemIndex([read(path)], 13), *questions)
+    assert all(number in items for number, items in enumerate(hits))
