@@ -97,6 +97,12 @@ def wide(build):
 
 
 @pytest.fixture(scope="session")
+def text(build):
+    """Its vocabulary suits a tiny model."""
+    return build()
+
+
+@pytest.fixture(scope="session")
 def chats(build):
     return build(chats=True)
 
@@ -104,3 +110,19 @@ def chats(build):
 @pytest.fixture(scope="session")
 def packed_chats(build):
     return build(chats=True, pack="best-fit")
+
+
+@pytest.fixture(scope="session")
+def mixed(text, chats, tmp_path_factory):
+    """Chats, and texts that may be longer than a row."""
+    folder = tmp_path_factory.mktemp("mixed") / "dataset"
+    tokenmill.mix({text.folder: 2, chats.folder: 1}, folder)
+    return Built(folder, text.expected | chats.expected)
+
+
+@pytest.fixture
+def small_files(monkeypatch):
+    """Several blocks in a file, and several files in a split."""
+    monkeypatch.setattr("tokenmill.exporters.writer.BLOCK_TOKENS", 50)
+    monkeypatch.setattr("tokenmill.exporters.columns.FILE_BYTES", 1500)
+    monkeypatch.setattr("tokenmill.exporters.chunks.FILE_BYTES", 500)

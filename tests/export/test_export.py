@@ -10,7 +10,7 @@ import tokenmill
 from tokenmill import TokenmillError
 
 
-@pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc", "datatrove"])
+@pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc", "datatrove", "litdata"])
 def test_a_mask_is_never_dropped(chats, format, tmp_path):
     with pytest.raises(TokenmillError, match=r"masks [\d,]+ tokens.*Export to parquet or nano"):
         tokenmill.export(chats.folder, tmp_path / "out", format=format)
@@ -27,7 +27,7 @@ def test_wide_ids_are_never_wrapped(wide, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "mds"}, "--format must be one of nano, megatron"),
+        ({"format": "tfrecord"}, "--format must be one of nano, megatron"),
         ({"format": "llmc", "number": 1}, "--number is for --format nano"),
         ({"format": "nano", "number": -1}, "--number must be at least 0"),
         ({"format": "nano", "tokenizer_name": "a"}, "--tokenizer-name is for"),

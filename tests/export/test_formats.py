@@ -80,7 +80,7 @@ def blocks(request, monkeypatch):
     if request.param == "many blocks":
         from tokenmill.dataset.tables import read_chunks
 
-        monkeypatch.setattr("tokenmill.exporters.writer._BLOCK_TOKENS", 20)
+        monkeypatch.setattr("tokenmill.exporters.writer.BLOCK_TOKENS", 20)
         monkeypatch.setattr("tokenmill.exporters.megatron.CHUNK", 7)
         monkeypatch.setattr("tokenmill.dataset.reader.read_chunks", lambda *a: read_chunks(*a, 7))
 
@@ -151,10 +151,8 @@ def test_datatrove_indexes_document_ends_in_tokens(request, blocks, name, width,
 
 
 @pytest.mark.parametrize("name", ["chats", "packed_chats"])
-def test_parquet_has_unpadded_rows_with_labels(request, monkeypatch, name, tmp_path):
+def test_parquet_has_unpadded_rows_with_labels(request, small_files, name, tmp_path):
     built = request.getfixturevalue(name)
-    monkeypatch.setattr("tokenmill.exporters.parquet.FILE_TOKENS", 33 * 5)
-    monkeypatch.setattr("tokenmill.exporters.parquet._GROUP_TOKENS", 33 * 2)
     summary = tokenmill.export(built.folder, tmp_path, format="parquet")
     for split, prefix in zip(SPLITS, ("train", "validation"), strict=True):
         paths, found = sorted(tmp_path.glob(f"data/{prefix}-*.parquet")), []

@@ -3,7 +3,8 @@
 import json
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.exporters.writer import Advice, Export, document_ends
+from tokenmill.exporters.flat import Flat
+from tokenmill.exporters.writer import Advice, Export
 
 
 def write_datatrove(export: Export) -> Advice:
@@ -15,20 +16,21 @@ def write_datatrove(export: Export) -> Advice:
             f"datatrove's metadata cannot hold the tokenizer's name, {tokenizer_name!r}. "
             "Give one without a bar or a line end with --tokenizer-name."
         )
-    for name, split in export.filled_splits().items():
-        stem, tokens = f"{name}/00000.ds", split.info.tokens
-        export.write_tokens(split, stem, f"<u{width}")
+    flat = Flat(export)
+    for name, split in flat.splits.items():
+        stem, tokens = f"{name}/00000.ds", split.tokens
+        split.write(stem, f"<u{width}")
         with export.file(f"{stem}.index").open("wb") as index:
-            index.writelines(ends.astype("<u8").data for ends in document_ends(split))
+            index.writelines(ends.astype("<u8").data for _, ends in split.bounds())
         metadata = f"{tokenizer_name}|{width}\n{tokens}\n{tokens / 1e6:.3g} MT"
         export.file(f"{stem}.metadata").write_bytes(metadata.encode())
     settings = [
-        f"dataset_folder: {json.dumps(str(export.output / 'train'), ensure_ascii=False)}",
+        f"dataset_folder: {export.quoted('train')}",
         f"sequence_length: {manifest.seq_len - 1}",
         f"tokenizer_name_or_path: {json.dumps(tokenizer_name, ensure_ascii=False)}",
     ]
     notes = [
-        *export.notes_on_packing(),
+        *flat.notes(),
         f"With datatrove's own classes, pass seq_len={manifest.seq_len - 1}, token_size={width}.",
         "nanotron loads the tokenizer by that name. To write another, pass --tokenizer-name.",
     ]

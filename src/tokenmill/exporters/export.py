@@ -1,6 +1,8 @@
 """`tokenmill export`: check the dataset, run one format's writer, and put its files in place."""
 
+import textwrap
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,11 +13,17 @@ from tokenmill.core.progress import progress, warn
 from tokenmill.core.table import reuse_note, table
 from tokenmill.dataset.manifest import SPLITS, TOKENIZER_FOLDER, SplitInfo
 from tokenmill.dataset.reader import open_dataset
+from tokenmill.exporters.axolotl import write_axolotl
 from tokenmill.exporters.datatrove import write_datatrove
+from tokenmill.exporters.litdata import write_litdata
+from tokenmill.exporters.llamafactory import write_llamafactory
 from tokenmill.exporters.llmc import write_llmc
+from tokenmill.exporters.mds import write_mds
 from tokenmill.exporters.megatron import write_megatron
+from tokenmill.exporters.megatron_bridge import write_megatron_bridge
 from tokenmill.exporters.nano import write_nano
 from tokenmill.exporters.nanogpt import write_nanogpt
+from tokenmill.exporters.olmo import write_olmo
 from tokenmill.exporters.parquet import write_parquet
 from tokenmill.exporters.writer import Advice, Export, ExportOptions
 from tokenmill.runner.job import Job
@@ -30,7 +38,14 @@ EXPORTERS: dict[str, tuple[Callable[[Export], Advice], tuple[str, ...]]] = {
     "llmc": (write_llmc, ()),
     "datatrove": (write_datatrove, ("tokenizer_name",)),
     "parquet": (write_parquet, ()),
+    "axolotl": (write_axolotl, ()),
+    "llamafactory": (write_llamafactory, ()),
+    "megatron-bridge": (write_megatron_bridge, ()),
+    "olmo": (write_olmo, ()),
+    "mds": (write_mds, ()),
+    "litdata": (write_litdata, ()),
 }
+_FOR_PAIRS = ("parquet", "llamafactory")
 _MOST_FILES_SHOWN = 12
 
 
@@ -99,7 +114,8 @@ def export(
     Args:
         dataset: A tokenmill dataset.
         output: The folder to write.
-        format: `datatrove` is for nanotron too, and `parquet` for datasets and TRL.
+        format: `parquet` is for datasets, TRL and unsloth, `datatrove` for nanotron too, `mds` for
+            LLM Foundry, and `litdata` for litgpt.
         number: For `nano`: the number in names like pt_train_0.base64.
         tokenizer_name: For `datatrove`: what the training machine calls the tokenizer.
         overwrite: Replace the output of a different run, once the new one is whole.
@@ -111,6 +127,11 @@ def export(
     source, manifest = splits["train"], splits["train"].manifest
     if out.root.resolve().is_relative_to(source.folder.resolve()):
         raise TokenmillError(f"{output} is in the dataset's own folder. Choose another output.")
+    if getattr(manifest, "paired", False) and format not in _FOR_PAIRS:
+        raise TokenmillError(
+            f"{dataset} holds preference pairs, and --format {format} has no place for two sides. "
+            f"Export to {' or '.join(_FOR_PAIRS)}."
+        )
     masked_nano = "-sft" if format == "nano" and manifest.masked else ""
     out.ledger_name = f".tokenmill-{format}{masked_nano}-{number or 0}.json"
     job = Job.of("export", options, _Place(str(out.root)), inputs=[source.as_input()])
@@ -123,6 +144,8 @@ def export(
                 advice = write(
                     Export(options, splits, manifest, tokenizer, out.staged, out.root, advance)
                 )
+            if advice.file:
+                _save_settings(advice, out.staged / advice.file)
             tokenizer.save(out.staged / TOKENIZER_FOLDER)
             source.require_unchanged()
             ledger = out.publish(msgspec.to_builtins(advice))
@@ -139,6 +162,11 @@ def export(
         notes=advice.notes,
         reused=bool(out.finished),
     )
+
+
+def _save_settings(advice: Advice, path: Path) -> None:
+    comments = [f"# {line}" for note in advice.notes for line in textwrap.wrap(note, 98)]
+    path.write_text("\n".join([*comments, *advice.settings, ""]), "utf-8")
 
 
 def _check(options: ExportOptions) -> None:

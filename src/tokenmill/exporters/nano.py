@@ -5,6 +5,7 @@ import json
 import pickle
 
 from tokenmill.dataset.manifest import TOKENIZER_FOLDER
+from tokenmill.exporters.flat import Flat
 from tokenmill.exporters.writer import Advice, Export
 from tokenmill.tokenizer.files import JSON_FILE
 
@@ -18,9 +19,10 @@ def write_nano(export: Export) -> Advice:
     for name, split in export.splits.items():
         paths.append(export.output / f"{stage}_{name}{suffix}.base64")
         with export.file(paths[-1].name).open("wb") as file:
-            for ids, mask, _ in export.rows(split):
+            for ids, mask, lengths in split:
                 row = [ids.tolist(), None if mask.all() else mask.astype(int).tolist()]
                 file.write(base64.b64encode(pickle.dumps(row, protocol=4)) + b"\n")
+                export.advance(int(lengths.sum()))
 
     settings = {
         "block_size": manifest.seq_len - 1,
@@ -39,6 +41,11 @@ def write_nano(export: Export) -> Advice:
         )
     if manifest.masked and manifest.pack != "none":
         notes.append("Nano lets the samples in a row attend to each other; --pack none avoids it.")
+    if sections := Flat(export).sections:
+        notes.append(
+            f"{sections:,} section(s) of huge texts have no EOS, so in a row each runs into the "
+            "next document. To avoid that, cut such texts with `tokenmill split` first."
+        )
     lines = [
         f'"{key}": {json.dumps(value, ensure_ascii=False, default=str)},'
         for key, value in settings.items()

@@ -4,6 +4,7 @@ import pickle
 import shlex
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.exporters.flat import Flat
 from tokenmill.exporters.writer import Advice, Export
 
 _GPT2_VOCAB_SIZE = 50257
@@ -17,12 +18,15 @@ def write_nanogpt(export: Export) -> Advice:
             f"nanoGPT reads 16-bit ids, and this tokenizer has {manifest.vocab_size:,} tokens. "
             "Export to llmc, megatron or datatrove, or use a tokenizer of at most 65,536."
         )
-    notes = export.notes_on_packing()
-    for name, split in export.splits.items():
-        export.write_tokens(split, f"{name}.bin", "<u2")
-        if split.info.tokens <= manifest.seq_len:
+    flat = Flat(export)
+    notes = flat.notes()
+    for name in export.splits:
+        export.file(f"{name}.bin").touch()
+        if split := flat.splits.get(name):
+            split.write(f"{name}.bin", "<u2")
+        if (tokens := split.tokens if split else 0) <= manifest.seq_len:
             notes.append(
-                f"{name}.bin has {split.info.tokens:,} tokens, and nanoGPT needs more than "
+                f"{name}.bin has {tokens:,} tokens, and nanoGPT needs more than "
                 "block_size in both files. Lower block_size, or build with another --val."
             )
     # Given a meta.pkl, sample.py wants a character table in it, so GPT-2 is better off without.

@@ -1,66 +1,69 @@
-"""Parquet for Hugging Face `datasets` and TRL: unpadded rows, with `labels`."""
+"""Parquet for Hugging Face `datasets`, TRL and unsloth: unpadded rows, with `labels`."""
 
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
-
-from tokenmill.dataset.reader import Dataset, Row
-from tokenmill.dataset.tables import Table
+from tokenmill.dataset.reader import Dataset
+from tokenmill.exporters.blocks import Lists, pair_blocks, row_blocks
+from tokenmill.exporters.columns import SPLIT_NAMES, write_columns
 from tokenmill.exporters.writer import Advice, Export
 
-FILE_TOKENS = 2**27
-_GROUP_TOKENS = 2**20
-_NO_LOSS = -100
-_SPLIT_NAMES = {"train": "train", "val": "validation"}
+_FOR_PAIRS = """
+reward_options = {"max_length": None}  # for trl.RewardConfig
+dpo_options = {"max_length": None, "remove_unused_columns": False}  # for trl.DPOConfig
+
+class Collator(trl.trainer.dpo_trainer.DataCollatorForPreference):
+    def torch_call(self, pairs):
+        batch = super().torch_call([{**pair, "prompt_ids": []} for pair in pairs])
+        labels = [pair[f"{side}_labels"] for side in ("chosen", "rejected") for pair in pairs]
+        for mask, row in zip(batch["completion_mask"], labels):
+            mask[: len(row)] = mask.new_tensor(row) != -100
+        return batch
+
+class DPOTrainer(trl.DPOTrainer):
+    def __init__(self, *args, **options):
+        super().__init__(*args, data_collator=Collator(pad_token_id=PAD_ID), **options)
+
+    def _prepare_dataset(self, dataset, *_):
+        return dataset
+"""
 
 
 def write_parquet(export: Export) -> Advice:
-    packed = export.manifest.pack != "none"
     for name, split in export.filled_splits().items():
-        _write_split(export, split, _SPLIT_NAMES[name], packed)
+        # `datasets` finds the splits by these names.
+        write_columns(export, f"data/{SPLIT_NAMES[name]}", "parquet", _columns(export, split))
+    load = f"data = datasets.load_dataset({str(export.output)!r})"
+    if export.paired:
+        code = _FOR_PAIRS.replace("PAD_ID", str(export.manifest.pad_id))
+        note = (
+            "Both sides hold the prompt, as trl.RewardTrainer wants. For DPO, use the subclass in "
+            "the settings: TRL's own always tokenizes."
+        )
+        settings = ["import datasets, trl.trainer.dpo_trainer", load, *code.splitlines()]
+        return Advice(settings, [note], "settings.py")
     settings = [
-        f"data = datasets.load_dataset({str(export.output)!r})",
+        "import datasets, trl",
+        load,
         "args = trl.SFTConfig(",
         '    dataset_kwargs={"skip_prepare_dataset": True},',
         "    max_length=None,",
         "    packing=False,",
-        *(["    padding_free=True,"] if packed else []),
+        *(["    padding_free=True,"] if export.packed else []),
         ")",
     ]
-    notes = ["padding_free is what keeps the documents in a row from attending to each other."]
-    return Advice(settings, notes if packed else [])
+    notes = [
+        "padding_free is what keeps the documents in a row from attending to each other.",
+        "unsloth turns it off for tokenized rows: for it, repack with --pack none.",
+    ]
+    return Advice(settings, notes if export.packed else [], "settings.py")
 
 
-def _write_split(export: Export, split: Dataset, name: str, packed: bool) -> None:
-    import pyarrow
-    import pyarrow.parquet
-
-    columns = ["input_ids", "labels", *(["seq_lengths"] if packed else [])]
-    schema = pyarrow.schema([(column, pyarrow.list_(pyarrow.int32())) for column in columns])
-    file_rows, group_rows = (max(n // split.seq_len, 1) for n in (FILE_TOKENS, _GROUP_TOKENS))
-    count, rows = -(-len(split) // file_rows), export.rows(split)
-    for number in range(count):
-        # `datasets` finds the splits by these names.
-        path = export.file(f"data/{name}-{number:05d}-of-{count:05d}.parquet")
-        in_file = islice(rows, file_rows)
-        with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as writer:
-            while group := list(map(_cells, islice(in_file, group_rows))):
-                arrays = [_list_array([row[column] for row in group]) for column in columns]
-                writer.write_table(pyarrow.Table.from_arrays(arrays, schema=schema))
-
-
-def _cells(row: Row) -> dict[str, Table]:
-    ends = row.lengths.cumsum()
-    ids = row.ids[: ends[-1]].astype(np.int32)
-    labels = np.where(row.loss_mask[: ends[-1]], ids, _NO_LOSS)
-    # The model shifts labels, so a document's first would be predicted from the one before.
-    labels[ends - row.lengths] = _NO_LOSS
-    return {"input_ids": ids, "labels": labels, "seq_lengths": row.lengths}
-
-
-def _list_array(cells: list[Table]) -> Any:
-    import pyarrow
-
-    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int32)
-    return pyarrow.ListArray.from_arrays(offsets, np.concatenate(cells, dtype=np.int32))
+def _columns(export: Export, split: Dataset) -> Iterator[dict[str, Lists]]:
+    if not export.paired:
+        yield from (block.trl_columns(packed=export.packed) for block in row_blocks(export, split))
+        return
+    for sides in pair_blocks(export, split):
+        columns = {}
+        for side, block in sides.items():
+            columns[f"{side}_ids"], columns[f"{side}_labels"] = block.ids_and_labels()
+        yield columns

@@ -1,27 +1,32 @@
 """What every format's writer is given, and what it gives back."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
-import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import Advance
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.reader import Dataset, Row
-from tokenmill.dataset.tables import Table
+from tokenmill.dataset.reader import Dataset
 from tokenmill.tokenizer import Tokenizer
 
-_BLOCK_TOKENS = 2**21
-_BLOCK_DOCUMENTS = 2**14
+BLOCK_TOKENS = 2**20
+_BLOCK_ITEMS = 2**14
+T = TypeVar("T")
 
 
 class Advice(msgspec.Struct):
-    """`settings` are lines to paste into the trainer's command or configuration."""
+    """`settings` are lines to paste into the trainer's command or configuration.
+
+    With `file`, they are saved under that name beside the data, with the notes as comments.
+    """
 
     settings: list[str]
     notes: list[str] = []
+    file: str | None = None
 
 
 class ExportOptions(msgspec.Struct, frozen=True):
@@ -50,58 +55,49 @@ class Export(msgspec.Struct):
         (self.staging / name).parent.mkdir(exist_ok=True)
         return self.staging / name
 
+    def quoted(self, name: str = "") -> str:
+        """The final path of a file, as a string in YAML or Python."""
+        return json.dumps(str(self.output / name), ensure_ascii=False)
+
     @property
     def fits_16_bits(self) -> bool:
         return self.manifest.vocab_size <= 2**16
+
+    @property
+    def packed(self) -> bool:
+        return self.manifest.pack != "none"
+
+    @property
+    def paired(self) -> bool:
+        return bool(getattr(self.manifest, "paired", False))
+
+    @property
+    def untrained_tokens(self) -> int:
+        return sum(split.info.tokens - split.info.trained_tokens for split in self.splits.values())
 
     def filled_splits(self) -> dict[str, Dataset]:
         """Most readers fail on an empty file."""
         return {name: split for name, split in self.splits.items() if split.info.tokens}
 
-    def rows(self, split: Dataset) -> Iterator[Row]:
-        for row in split:
-            yield row
-            self.advance(int(row.lengths.sum()))
-
-    def tokens(self, split: Dataset, dtype: str) -> Iterator[Table]:
-        """The split's documents, shuffled and back to back, in blocks of bounded size."""
-        held: list[Table] = []
+    def in_blocks(self, items: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+        """Gather items, each given with its count of tokens, in lists of bounded size."""
+        held: list[T] = []
         count = 0
-        for ids, _ in split.documents():
-            for start in range(0, len(ids), _BLOCK_TOKENS):
-                held.append(ids[start : start + _BLOCK_TOKENS])
-                count += len(held[-1])
-                if count >= _BLOCK_TOKENS or len(held) >= _BLOCK_DOCUMENTS:
-                    yield np.concatenate(held).astype(dtype, copy=False)
-                    self.advance(count)
-                    held, count = [], 0
+        for item, tokens in items:
+            held.append(item)
+            count += tokens
+            if count >= BLOCK_TOKENS or len(held) >= _BLOCK_ITEMS:
+                yield held
+                self.advance(count)
+                held, count = [], 0
         if held:
-            yield np.concatenate(held).astype(dtype, copy=False)
+            yield held
             self.advance(count)
 
-    def write_tokens(self, split: Dataset, name: str, dtype: str) -> None:
-        with self.file(name).open("wb") as file:
-            file.writelines(block.data for block in self.tokens(split, dtype))
-
     def refuse_masks(self, reason: str) -> None:
-        untrained = sum(s.info.tokens - s.info.trained_tokens for s in self.splits.values())
-        if untrained:
+        if self.untrained_tokens:
             raise TokenmillError(
-                f"This dataset masks {untrained:,} tokens from the loss, and {reason}, so they "
-                "would be trained on. Export to parquet or nano, which keep the mask."
+                f"This dataset masks {self.untrained_tokens:,} tokens from the loss, and {reason}, "
+                "so they would be trained on. Export to parquet or nano, which keep the mask, as "
+                "do axolotl, llamafactory, megatron-bridge, olmo and mds."
             )
-
-    def notes_on_packing(self) -> list[str]:
-        """For readers that cut windows of their own from the documents."""
-        if self.manifest.pack == "concat":
-            return []
-        return ["This reader cuts its own windows, so it gets whole documents, not packed rows."]
-
-
-def document_ends(split: Dataset) -> Iterator[Table]:
-    """Where each document ends among the split's tokens, in chunks."""
-    before = 0
-    for spans in split.document_spans():
-        ends = before + spans["length"].cumsum(dtype=np.int64)
-        before = int(ends[-1])
-        yield ends

@@ -1,0 +1,39 @@
+"""axolotl: Parquet with the three columns that it takes as tokenized. It packs for itself."""
+
+from tokenmill.dataset.manifest import TOKENIZER_FOLDER
+from tokenmill.exporters.blocks import document_blocks
+from tokenmill.exporters.columns import SPLIT_NAMES, write_columns
+from tokenmill.exporters.writer import Advice, Export
+
+_KEYS = {"train": "datasets", "val": "test_datasets"}
+
+
+def write_axolotl(export: Export) -> Advice:
+    manifest, settings = export.manifest, []
+    for name, split in export.filled_splits().items():
+        blocks = (block.transformers_columns() for block in document_blocks(export, split))
+        write_columns(export, f"data/{SPLIT_NAMES[name]}", "parquet", blocks)
+        settings += [
+            f"{_KEYS[name]}:",
+            f"  - path: {export.quoted()}",
+            f"    split: {SPLIT_NAMES[name]}",
+        ]
+    settings += [
+        "val_set_size: 0",
+        # Its cache goes by the path alone, and would outlive an export with --overwrite.
+        f"dataset_prepared_path: last_run_prepared/{manifest.checksum[:16]}",
+        f"tokenizer_config: {export.quoted(TOKENIZER_FOLDER)}",
+        f"sequence_len: {manifest.seq_len}",
+        "excess_length_strategy: raise",
+        f"sample_packing: {str(export.packed).lower()}",
+    ]
+    notes = []
+    if export.packed:
+        settings += ["eval_sample_packing: false", "attn_implementation: sdpa"]
+        notes.append(
+            "axolotl packs for itself, so it gets unpacked samples. It keeps them apart only if "
+            "attn_implementation is set: flash_attention_2 and flex_attention will do too."
+        )
+    if max(split.longest_document for split in manifest.splits.values()) > manifest.seq_len:
+        notes.append(f"Documents of more than {manifest.seq_len:,} tokens are in several samples.")
+    return Advice(settings, notes, "settings.yaml")
