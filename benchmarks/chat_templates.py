@@ -29,8 +29,8 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill.chat.masks import Masker
+from tokenmill.chat.records import ShapeOptions, ShapeReader
 from tokenmill.chat.samples import SampleMaker, SampleOptions
-from tokenmill.chat.shapes import ShapeReader
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.core.errors import RecordError
 from tokenmill.sources.records import Record
@@ -104,6 +104,10 @@ TOOL_CHATS = {
     "call last": [user("HearOne?"), calls("Paris")],
     "parallel calls": [
         *(user("HearOne?"), calls("Paris", "Quito"), result("Paris"), result("Quito")),
+        assistant("SayOne."),
+    ],
+    "text beside a call": [
+        *(user("HearOne?"), {**calls("Paris"), "content": "SayFirst."}, result("Paris")),
         assistant("SayOne."),
     ],
     "agent": [
@@ -205,11 +209,15 @@ def survey(name, twins):
     files = {"tokenizer.json": built.to_str().encode(), "tokenizer_config.json": config}
     tokenizer = Tokenizer(files, name, "reference")
     variables = {"date": date.today().isoformat()}
-    maker = SampleMaker(tokenizer, SampleOptions({"default": source}, variables))
+    maker = SampleMaker(
+        tokenizer, SampleOptions(template={"default": source}, template_var=variables)
+    )
     masker, template = Masker(tokenizer, maker.eos_id), ChatTemplate(source, ROLE_TOKENS)
     for label, given in {**TEXT_CHATS, **TOOL_CHATS}.items():
         tools = TOOLS if label in TOOL_CHATS else None
-        chat = ShapeReader({}).read(Record({"messages": given, "tools": tools}, 1))
+        chat, _ = ShapeReader(ShapeOptions()).read(
+            Record({"messages": given, "tools": tools}, 1), {}
+        )
         messages = template.adapt(chat.messages)
         try:
             text, _ = reference(source, messages, tools)
@@ -218,7 +226,7 @@ def survey(name, twins):
         if "HearOne" not in text or (tools and "SayParis" not in text):
             text = None
         try:
-            ids, _, mask, errors = masker.mask(maker.samples(chat))
+            ids, _, mask, errors = masker.mask([maker.sample(chat)])
             if errors:
                 raise errors[0]
         except RecordError as error:

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from tokenmill.chat.shapes import ShapeReader
+from tokenmill.chat.records import ShapeOptions, ShapeReader
 from tokenmill.sources.records import Record
 
 
@@ -63,8 +63,8 @@ def time_tokenmill(records, tokenizer):
 def time_transformers(records, tokenizer):
     templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     tagged = (templates / "qwen3_training.jinja").read_text(encoding="utf-8")
-    library, shapes = AutoTokenizer.from_pretrained(tokenizer), ShapeReader({})
-    chats = [shapes.read(Record(record, 1)) for record in records]
+    library, shapes = AutoTokenizer.from_pretrained(tokenizer), ShapeReader(ShapeOptions())
+    chats = [shapes.read(Record(record, 1), {})[0] for record in records]
     started, tokens = time.process_time(), 0
     for chat in chats:
         made = library.apply_chat_template(

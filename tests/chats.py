@@ -10,6 +10,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 from tokenmill import Tokenizer
 from tokenmill.chat.encoder import ChatOptions
 from tokenmill.chat.notes import ChatNotes
+from tokenmill.dataset.fields import FieldTally
 from tokenmill.sources.records import Record
 
 # Shows tools and calls, and keeps reasoning only after the last user message.
@@ -90,6 +91,7 @@ class Outcome(NamedTuple):
     texts: list[str]
     errors: list[str]
     counters: dict[str, int]
+    fields: FieldTally
 
 
 def encoder_for(tokenizer, template=None, **options):
@@ -101,13 +103,15 @@ def encoder_for(tokenizer, template=None, **options):
     def encode(*records):
         errors, notes = [], ChatNotes()
         given = [Record(fields, line) for line, fields in enumerate(records, 1)]
-        made = encoder(given, lambda record, error: errors.append(str(error)), notes)
+        fields, ids, masks = FieldTally(), [], []
+        for made in encoder(given, lambda record, error: errors.append(str(error)), notes, fields):
+            cuts = list(map(slice, made.offsets[:-1], made.offsets[1:]))
+            ids += [made.ids[cut].tolist() for cut in cuts]
+            masks += [made.mask[cut].tolist() for cut in cuts]
         notes.tokens_in_longest_sample = notes.chats = 0
-        cuts = list(map(slice, made.offsets[:-1], made.offsets[1:]))
-        ids, masks = ([array[cut].tolist() for cut in cuts] for array in (made.ids, made.mask))
         texts = [marked(tokenizer, *pair) for pair in zip(ids, masks, strict=True)]
         return Outcome(
-            ids, masks, texts, errors, {name: n for name, n in notes.shown().items() if n}
+            ids, masks, texts, errors, {name: n for name, n in notes.shown().items() if n}, fields
         )
 
     return encode

@@ -17,8 +17,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tokenmill
-from tokenmill.chat.sandbox import TemplateSandbox, takes_context
 from tokenmill.core.options import select
+from tokenmill.core.sandbox import TemplateSandbox, takes_context
 from tokenmill.model.recipe import Recipe, trainer_arguments
 
 ROOT = Path(__file__).parent.parent
@@ -37,7 +37,7 @@ DECLARED = {
 }
 PRIVATE = {
     "fastokens": ("tokenizer/fast_engine.py", ["fastokens._native", "encode_batch_flat"]),
-    "jinja2": ("chat/sandbox.py", ["root_render_func", "_loop_vars", "jinja_pass_arg"]),
+    "jinja2": ("core/sandbox.py", ["root_render_func", "_loop_vars", "jinja_pass_arg"]),
     "transformers": ("model/recipe.py", ["_n_gpu", "activation_checkpointing"]),
     "ray": ("runner/ray.py", ["ray_bootstrap_config", "ray_current_cluster", "OSX_CLUSTER"]),
 }

@@ -17,6 +17,7 @@ _HOMES = {
     "mix": "dataset.mix:mix",
     "model": "model",
     "open_dataset": "dataset.reader:open_dataset",
+    "preference": "chat.preference:preference",
     "pretrain": "text.pretrain:pretrain",
     "repack": "dataset.repack:repack",
     "sft": "chat.sft:sft",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from tokenmill import asm as asm
     from tokenmill import model as model
     from tokenmill import vocab as vocab
+    from tokenmill.chat.preference import preference as preference
     from tokenmill.chat.sft import sft as sft
     from tokenmill.core.errors import TokenmillError as TokenmillError
     from tokenmill.dataset.inspection import inspect as inspect

@@ -39,6 +39,8 @@ COMMANDS = [
 _TOKENS = "-t inputs/tokenizer --workers 1"
 _PRETRAIN = f"pretrain {_TOKENS} --seq-len 48 --val 0.25"
 _SFT = f"sft {_TOKENS} --seq-len 256 --val 0.25"
+# The release rejected the record with a `query`, which is read now. So renamed, both reject it.
+_CHATS = f"{_SFT} inputs/chats.jsonl --rename query=history"
 _SPLIT = f"split inputs/text.jsonl {_TOKENS} --max-tokens 24"
 _TRAIN = "tokenizer train inputs/text.jsonl"
 _EXTEND = "tokenizer extend inputs/tokenizer --no-check-transformers --new-tokens 24"
@@ -53,11 +55,11 @@ DATASETS = {
     "special": f"{_PRETRAIN} inputs/text.jsonl --parse-special --eos '<|im_end|>'",
     "field": f"{_PRETRAIN} inputs/text.jsonl --field site --limit 20 --engine reference",
     "formats": rf"{_PRETRAIN} inputs/formats inputs/text.jsonl --separator '\n---\n'",
-    "sft-none": f"{_SFT} inputs/chats.jsonl",
-    "sft-best-fit": f"{_SFT} inputs/chats.jsonl --pack best-fit --dedup --seed 2",
-    "sft-per-turn": f"{_SFT} inputs/chats.jsonl --per-turn",
-    "sft-last": f"{_SFT} inputs/chats.jsonl --train-on last --template-var brief=true",
-    "sft-truncate": f"{_SFT} inputs/chats.jsonl --seq-len 48 --overlong truncate",
+    "sft-none": _CHATS,
+    "sft-best-fit": f"{_CHATS} --pack best-fit --dedup --seed 2",
+    "sft-per-turn": f"{_CHATS} --per-turn",
+    "sft-last": f"{_CHATS} --train-on last --template-var brief=true",
+    "sft-truncate": f"{_CHATS} --seq-len 48 --overlong truncate",
     "sft-alpaca": f"{_SFT} inputs/chats.jsonl --template alpaca --rename query=question",
     "sft-tools": f"{_SFT} inputs/tools.jsonl --seq-len 640",
     "sft-completions": f"{_SFT} inputs/completions.jsonl",

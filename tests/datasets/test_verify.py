@@ -54,7 +54,7 @@ def test_tables_are_counted_against_the_manifest(build, tmp_path):
 def test_a_newer_format_says_to_upgrade(build, tmp_path):
     build()
     path = tmp_path / "o/manifest.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3}))
     for read in (tokenmill.open_dataset, tokenmill.verify):
         with pytest.raises(TokenmillError, match="Upgrade tokenmill"):
             read(tmp_path / "o")

@@ -146,8 +146,9 @@ def test_a_file_labelled_llama_is_used_as_written(files, tmp_path):
     auto = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     text = "push the frame\npush   %rbp\n"
     own = Tokenizer.load(tmp_path / "out")
-    assert auto.encode(text) == [own.bos_id, *own.encode(text)]
-    assert auto.decode(auto.encode(text)[1:]) == text
+    start = transformers.AutoTokenizer.from_pretrained(base).encode("")
+    assert auto.encode(text) == [*start, *own.encode(text)]
+    assert auto.decode(auto.encode(text)[len(start) :]) == text
     chat = auto.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     assert chat == "a<|endoftext|>"
 

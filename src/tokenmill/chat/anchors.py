@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections import defaultdict
 from enum import IntEnum
 
+from tokenmill.chat.examples import Message
 from tokenmill.chat.notes import UNMASKABLE
-from tokenmill.chat.shapes import Message
 from tokenmill.chat.template import ChatTemplate, Tools
 from tokenmill.core.errors import RecordError
 

@@ -1,5 +1,7 @@
 """The work that `sft` does on each batch of records."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
 
 import msgspec
@@ -7,32 +9,42 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenmill.chat.examples import Chat, Completion, Example
 from tokenmill.chat.masks import Masked, Masker, Sample
 from tokenmill.chat.notes import NOTHING_TO_TRAIN, TOO_LONG, ChatNotes
+from tokenmill.chat.records import ShapeReader
 from tokenmill.chat.samples import SampleMaker, SampleOptions
-from tokenmill.chat.shapes import Chat, Completion, ShapeReader
 from tokenmill.core.errors import RecordError
 from tokenmill.dataset.encoding import Reject
+from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.holdout import group_hash
 from tokenmill.dataset.writer import Documents
 from tokenmill.sources.records import Record, content_hash
 from tokenmill.tokenizer import Tokenizer
 
 _canonical_json = msgspec.json.Encoder(order="deterministic", enc_hook=str).encode
+_CHARACTERS_AT_ONCE = 2**20
+# With more characters than this for each token of a row, a sample may well not fit.
+_CHARACTERS_A_TOKEN = 2
 
 
-class _Source(msgspec.Struct, gc=False):
+class Source(msgspec.Struct, gc=False):
+    """A record with its hashes. Of its `samples`, those before the first `error` are `kept`."""
+
     record: Record
     content: bytes
     group: bytes
+    samples: int = 1
+    kept: int = 0
+    error: RecordError | None = None
 
 
-class ChatOptions(SampleOptions, frozen=True):
+class ChatOptions(SampleOptions, frozen=True, kw_only=True):
     """The parameters of `sft` that decide a record's ids and mask."""
 
     masked: ClassVar[bool] = True
+    paired: ClassVar[bool] = False
 
-    rename: dict[str, str] = msgspec.field(default_factory=dict)
     group_by: str | None = None
     overlong: str = "reject"
     seq_len: int = 2048
@@ -40,44 +52,63 @@ class ChatOptions(SampleOptions, frozen=True):
     def new_notes(self) -> ChatNotes:
         return ChatNotes()
 
-    def encoder(self, tokenizer: Tokenizer) -> "ChatEncoder":
+    def encoder(self, tokenizer: Tokenizer) -> "SampleEncoder":
         return ChatEncoder(tokenizer, self)
 
 
-class ChatEncoder:
+def example_hash(value: object) -> bytes:
+    """It depends on neither tokenizer nor template, and so the split does not."""
+    try:
+        return xxhash.xxh3_128_digest(_canonical_json(value))
+    except UnicodeEncodeError:
+        raise RecordError("broken Unicode", "it spells half of a surrogate pair") from None
+    except TypeError as error:
+        raise RecordError("malformed message", str(error)) from None
+
+
+class SampleEncoder(ABC):
+    """What `sft` and `preference` share: from samples to ids that fit a row."""
+
     def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
-        self._shapes = ShapeReader(options.rename)
+        self._shapes = ShapeReader(options)
         self._maker = SampleMaker(tokenizer, options)
         self.eos_id = self._maker.eos_id
         self._masker = Masker(tokenizer, self.eos_id)
-        self._unk_id = tokenizer.unk_id
-        self._group_by, self._seq_len = options.group_by, options.seq_len
-        self._truncate = options.overlong == "truncate"
+        self._unk_id, self._options = tokenizer.unk_id, options
 
-    def __call__(self, records: list[Record], reject: Reject, notes: ChatNotes) -> Documents:
-        sources: list[_Source] = []
-        samples: list[Sample] = []
-        for record in records:
-            try:
-                example = self._shapes.read(record)
-                source = self._source(record, example)
-                made = self._maker.samples(example)
-            except RecordError as error:
-                reject(record, error)
-                continue
-            samples += made
-            sources += [source] * len(made)
-        masked = self._masker.mask(samples)
-        lengths = self._fit(masked, sources, reject, notes)
-        kept = np.flatnonzero(lengths).tolist()
+    @abstractmethod
+    def __call__(
+        self, records: list[Record], reject: Reject, notes: ChatNotes, fields: FieldTally
+    ) -> Iterator[Documents]: ...
+
+    def _fit(self, masked: Masked) -> tuple[NDArray[np.int64], dict[int, RecordError]]:
+        """How many of each sample's tokens fit, and the faults of those that cannot be used."""
+        whole, starts, seq_len = np.diff(masked.offsets), masked.offsets[:-1], self._options.seq_len
+        lengths: NDArray[np.int64] = np.minimum(whole, seq_len)
+        errors = dict(masked.errors)
+        if self._options.overlong != "truncate":
+            for index in np.flatnonzero(whole > lengths).tolist():
+                detail = f"{whole[index]:,} tokens, in rows of {seq_len:,}"
+                errors.setdefault(index, RecordError(TOO_LONG, detail))
+        trained = np.flatnonzero(masked.mask)
+        # Nothing predicts a document's first token, so that one does not count.
+        idle = trained.searchsorted(starts + lengths) <= trained.searchsorted(starts + 1)
+        for index in np.flatnonzero(idle).tolist():
+            detail = f"no trained token among the first {seq_len:,}"
+            errors.setdefault(index, RecordError(NOTHING_TO_TRAIN, detail))
+        return lengths, errors
+
+    def _keep(
+        self, samples: list[Sample], masked: Masked, lengths: NDArray[np.int64], notes: ChatNotes
+    ) -> tuple[NDArray[np.uint32], NDArray[np.int64], NDArray[np.bool_]]:
+        """The ids, offsets and mask of so many tokens of each sample, which then are counted."""
         ids, offsets, mask, _ = masked
-        whole = np.diff(offsets)
+        kept, whole = np.flatnonzero(lengths).tolist(), np.diff(offsets)
         if not np.array_equal(lengths, whole):
             runs = np.column_stack([lengths, whole - lengths]).ravel()
             chosen = np.tile([True, False], len(whole)).repeat(runs)
             ids, mask, offsets = ids[chosen], mask[chosen], np.append(0, lengths[kept].cumsum())
             notes.truncated_samples += int(np.count_nonzero((lengths < whole)[kept]))
-            sources = [sources[index] for index in kept]
         for index in kept:
             notes.chats += not samples[index].bare
             notes.samples_spelling_control_tokens += samples[index].escaped
@@ -85,56 +116,88 @@ class ChatEncoder:
                 notes.add(noted)
         if self._unk_id not in (None, self.eos_id):
             notes.unknown_tokens += int(np.count_nonzero(ids == self._unk_id))
+        return ids, offsets, mask
+
+
+class ChatEncoder(SampleEncoder):
+    def __call__(
+        self, records: list[Record], reject: Reject, notes: ChatNotes, fields: FieldTally
+    ) -> Iterator[Documents]:
+        read: list[Source] = []
+        sources: list[Source] = []
+        samples: list[Sample] = []
+        size, per_turn = 0, self._options.per_turn
+        for record in records:
+            try:
+                example, source = self._read(record, fields)
+            except RecordError as error:
+                reject(record, error)
+                continue
+            read.append(source)
+            turns = example.turns if per_turn and isinstance(example, Chat) else [None]
+            source.samples = len(turns)
+            for turn in turns:
+                try:
+                    samples.append(sample := self._maker.sample(example, turn))
+                except RecordError as error:
+                    source.error = error
+                    break
+                sources.append(source)
+                size += len(sample.text)
+                # Each turn's sample holds all those before it, so see at once if this is the last.
+                if per_turn and (
+                    size > _CHARACTERS_AT_ONCE
+                    or len(sample.text) > _CHARACTERS_A_TOKEN * self._options.seq_len
+                ):
+                    yield self._documents(samples, sources, notes)
+                    samples, sources, size = [], [], 0
+                    if source.error:
+                        break
+        if samples:
+            yield self._documents(samples, sources, notes)
+        for source in read:
+            if source.error and not source.kept:
+                reject(source.record, source.error)
+            elif source.error and source.error.reason in (TOO_LONG, NOTHING_TO_TRAIN):
+                notes.turns_past_the_row += source.samples - source.kept
+            elif source.error:
+                notes.turns_past_a_fault += source.samples - source.kept
+
+    def _read(self, record: Record, fields: FieldTally) -> tuple[Example, Source]:
+        example, reading = self._shapes.read(record, fields.renamed)
+        if isinstance(example, Completion):
+            content = example_hash((example.prompt, example.completion))
+            group = content if example.group is None else content_hash(example.group)
+        else:
+            content = group = example_hash(example)
+        if (group_by := self._options.group_by) is not None:
+            group = group_hash(record, content, group_by)
+        if reading.offered:
+            self._maker.settle(example, reading)
+        fields.add(record, reading.shape, reading.used, reading.unread)
+        return example, Source(record, content, group)
+
+    def _documents(
+        self, samples: list[Sample], sources: list[Source], notes: ChatNotes
+    ) -> Documents:
+        masked = self._masker.mask(samples)
+        lengths, errors = self._fit(masked)
+        whole, stopped, kept = np.diff(masked.offsets), None, []
+        for index, source in enumerate(sources):
+            if source is stopped:
+                lengths[index] = whole[index] = 0
+            elif index in errors:
+                lengths[index], source.error, stopped = 0, errors[index], source
+            else:
+                source.kept += 1
+                kept.append(source)
+        notes.tokens_in_longest_sample = int(whole.max(initial=notes.tokens_in_longest_sample))
+        ids, offsets, mask = self._keep(samples, masked, lengths, notes)
         return Documents(
             ids,
             offsets,
-            [source.record for source in sources],
-            [source.content for source in sources],
-            [source.group for source in sources],
+            [source.record for source in kept],
+            [source.content for source in kept],
+            [source.group for source in kept],
             mask,
         )
-
-    def _source(self, record: Record, example: Chat | Completion) -> _Source:
-        """The hashes depend on neither tokenizer nor template, and so the split does not."""
-        said: object = example
-        tied = None
-        if isinstance(example, Completion):
-            said, tied = (example.prompt, example.completion), example.group
-        try:
-            content = xxhash.xxh3_128_digest(_canonical_json(said))
-        except UnicodeEncodeError:
-            raise RecordError("broken Unicode", "it spells half of a surrogate pair") from None
-        except TypeError as error:
-            raise RecordError("malformed message", str(error)) from None
-        if self._group_by is not None:
-            return _Source(record, content, group_hash(record, content, self._group_by))
-        return _Source(record, content, content if tied is None else content_hash(tied))
-
-    def _fit(
-        self, masked: Masked, sources: list[_Source], reject: Reject, notes: ChatNotes
-    ) -> NDArray[np.int64]:
-        """How many of each sample's tokens to keep. A record that keeps none is rejected."""
-        whole, starts = np.diff(masked.offsets), masked.offsets[:-1]
-        notes.tokens_in_longest_sample = int(whole.max(initial=notes.tokens_in_longest_sample))
-        lengths: NDArray[np.int64] = np.minimum(whole, self._seq_len)
-        trained = np.flatnonzero(masked.mask)
-        # Nothing predicts a document's first token, so that one does not count.
-        idle = trained.searchsorted(starts + lengths) <= trained.searchsorted(starts + 1)
-        errors = dict(masked.errors)
-        if not self._truncate:
-            for index in np.flatnonzero(whole > lengths).tolist():
-                detail = f"{whole[index]:,} tokens, in rows of {self._seq_len:,}"
-                errors.setdefault(index, RecordError(TOO_LONG, detail))
-        if not errors and not idle.any():
-            return lengths
-        failed = {id(sources[index]): error for index, error in sorted(errors.items())}
-        useful = {id(sources[index]) for index in np.flatnonzero(~idle).tolist()}
-        for source in {id(source): source for source in sources}.values():
-            if id(source) not in useful:
-                detail = f"no trained token among the first {self._seq_len:,}"
-                failed.setdefault(id(source), RecordError(NOTHING_TO_TRAIN, detail))
-            if id(source) in failed:
-                reject(source.record, failed[id(source)])
-        rejected = np.array([id(source) in failed for source in sources])
-        notes.turns_past_the_row += int(np.count_nonzero(idle & ~rejected))
-        return np.where(idle | rejected, 0, lengths)

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tokenmill.chat.anchors import THINK_END, THINK_START
+from tokenmill.chat.examples import Chat
 from tokenmill.chat.masks import Sample
 from tokenmill.chat.notes import ChatNotes
-from tokenmill.chat.shapes import Chat
 from tokenmill.chat.spans import SpanFinder
 from tokenmill.chat.watcher import HOLE, HOLES
 from tokenmill.core.errors import RecordError
@@ -76,7 +76,7 @@ class LayoutCache:
             messages.append({"role": role, "content": lead + HOLE.format(index) + trail})
         try:
             text = template.render(messages)
-            spans = self._finder.find(Chat(messages, list(turns)), text)
+            spans = self._finder.find(Chat(messages, list(turns), None), text)
         except RecordError:
             return None
         if HOLES.findall(text) != [str(index) for index in range(len(slots))]:

@@ -1,15 +1,20 @@
-"""What `sft` counts and warns of, and the reasons for rejection that have advice of their own."""
+"""What `sft` and `preference` count and warn of, and the rejections that have their own advice."""
+
+from collections.abc import Iterable
 
 import msgspec
 
 from tokenmill.core.counts import Counts
 from tokenmill.core.progress import warn
+from tokenmill.dataset.fields import FieldReport, UnreadField
 from tokenmill.sources.records import RecordCounts
-from tokenmill.sources.rules import DUPLICATE
 
 TOO_LONG = "too long"
 NOTHING_TO_TRAIN = "nothing left to train"
 UNKNOWN_SHAPE = "unknown shape"
+NOT_TEXT = "content that is not text"
+A_PAIR = "a preference pair"
+NO_PAIR = "not a preference pair"
 UNMASKABLE = "mask not established"
 TEMPLATE_RAISED = "the template raised an error"
 TEMPLATE_ACTS_ON_TEXT = "the template acts on a control token in a message"
@@ -19,6 +24,7 @@ TEMPLATE_OMITS = {
 }
 _OF_THE_TEMPLATE = {UNMASKABLE, TEMPLATE_RAISED, TEMPLATE_ACTS_ON_TEXT, *TEMPLATE_OMITS.values()}
 
+_MOST_FIELD_WARNINGS = 8
 _WARNINGS = {
     "dropped_reasoning_turns": (
         "The template dropped the reasoning of {count:,} turn(s), "
@@ -41,6 +47,13 @@ _WARNINGS = {
         "{count:,} sample(s) spell a control token, which stayed plain text. For a prompt and "
         "completion that hold their own markers, pass --parse-special."
     ),
+    "turns_past_the_row": (
+        "{count:,} later turn(s) of conversations that were kept do not fit a row. Raise --seq-len."
+    ),
+    "turns_past_a_fault": (
+        "{count:,} later turn(s) of conversations that were kept could not be rendered or masked. "
+        "A run without --per-turn lists the reasons."
+    ),
     "truncated_samples": "{count:,} sample(s) were cut short.",
     "unknown_tokens": "{count:,} unknown token(s) stand for characters that the tokenizer lacks.",
 }
@@ -60,10 +73,14 @@ class ChatNotes(Counts):
     dropped_tool_lists: int = 0
     turns_without_end: int = 0
     turns_past_the_row: int = 0
+    turns_past_a_fault: int = 0
     samples_spelling_control_tokens: int = 0
     truncated_samples: int = 0
     unknown_tokens: int = 0
     tokens_in_longest_sample: int = 0
+    pairs: int = 0
+    longer_chosen: int = 0
+    longer_rejected: int = 0
 
     def or_none(self) -> "ChatNotes | None":
         """Most samples have nothing to note, and adding up nothing would cost time."""
@@ -72,7 +89,7 @@ class ChatNotes(Counts):
 
 def advice(counts: RecordCounts, notes: ChatNotes) -> str:
     """The fix for the commonest reason for rejection, if there is one to name."""
-    reasons = sorted(counts.reasons.keys() - {DUPLICATE})
+    reasons = sorted(counts.by_reason())
     return _fix(max(reasons, key=counts.reasons.__getitem__, default=""), notes)
 
 
@@ -83,7 +100,18 @@ def _fix(reason: str, notes: ChatNotes) -> str:
     if reason in _OF_THE_TEMPLATE:
         return "Pass a --template that can render these, such as the folder of another tokenizer."
     if reason == UNKNOWN_SHAPE:
-        return "Map your fields with --rename YOURS=OURS. For plain text, use `tokenmill pretrain`."
+        return (
+            "Map your fields with --rename YOURS=OURS, or with templates such as --user "
+            "'{{ title }}' --assistant '{{ body }}'. For plain text, use `tokenmill pretrain`."
+        )
+    if reason == A_PAIR:
+        return "Use `tokenmill preference`, or pass --chosen to train on the chosen answers alone."
+    if reason == NO_PAIR:
+        return (
+            "Map your fields with --rename YOURS=chosen. For single answers, use `tokenmill sft`."
+        )
+    if reason == NOT_TEXT:
+        return "tokenmill builds text alone. Use a trainer's own loader for images and audio."
     return ""
 
 
@@ -98,3 +126,31 @@ def warn_of(counts: RecordCounts, notes: ChatNotes, *, per_turn: bool) -> None:
     for name, message in _WARNINGS.items():
         if count := getattr(notes, name):
             warn(message.format(count=count, reasoning_fix=fix, notes=notes))
+
+
+def warn_of_fields(fields: FieldReport, rename: Iterable[str]) -> None:
+    for name in rename:
+        if name.strip().casefold() not in fields.renamed:
+            warn(f"--rename {name} matched no field, key or role. Check its spelling.")
+    unread = [field for field in fields.unread if field.may_matter]
+    for field in unread[:_MOST_FIELD_WARNINGS]:
+        warn(f"Not read: {field}. {_field_fix(field)}; --ignore-field silences this.")
+    if rest := unread[_MOST_FIELD_WARNINGS:]:
+        warn(f"Not read either: {', '.join(repr(field.name) for field in rest)}.")
+
+
+def _field_fix(field: UnreadField) -> str:
+    holder, _, key = field.name.rpartition(".")
+    if holder == "chat_template_kwargs":
+        return "The template has no such variable; another --template may"
+    if holder in ("message", "part", "call"):
+        if any(word in key for word in ("weight", "loss", "train", "mask")):
+            return "A whole assistant turn is either trained or not, by a flag of 1 or 0"
+        return f"If it says whether a turn is trained, pass --rename {key}=loss"
+    if key.casefold().startswith(("chosen", "rejected")):
+        return "For pairs, use `tokenmill preference`"
+    if key.casefold() == "label":
+        return "If 0 marks a bad answer, pass --rename label=kto_tag"
+    if "system" in key.casefold():
+        return "A record has one system message, and a prompt with a completion has none"
+    return "If the model should see it, map it with --rename, or name it in a --user template"

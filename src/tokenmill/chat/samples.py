@@ -1,13 +1,21 @@
 """From a record to the texts to train on, each with its trained spans."""
 
+import json
+import re
+from contextlib import suppress
+from copy import copy
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 import msgspec
 
+from tokenmill.chat.examples import Chat, Completion, Example, Message
+from tokenmill.chat.fields import MESSAGE, Reading
 from tokenmill.chat.layouts import LayoutCache
 from tokenmill.chat.masks import Sample
 from tokenmill.chat.notes import TEMPLATE_ACTS_ON_TEXT
-from tokenmill.chat.shapes import Chat, Completion
+from tokenmill.chat.records import ShapeOptions
+from tokenmill.chat.shapes import VARIABLES
 from tokenmill.chat.spans import SpanFinder
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.core.errors import RecordError, TokenmillError, require_choice
@@ -15,16 +23,18 @@ from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.guarded import Guard, marker_tokens
 
 TrainOn = Literal["assistant", "last", "all"]
+_RESULT_TAGS = "<tool_response>", "</tool_response>"
+_OF_A_RESULT = ("tool", "name"), ("tool", "tool_call_id")
 
 
-class SampleOptions(msgspec.Struct, frozen=True):
+class SampleOptions(ShapeOptions, frozen=True, kw_only=True):
     """How an example becomes text.
 
     `template` has sources by name: "default", and perhaps "tool_use" for chats with tools.
     """
 
-    template: dict[str, str] = {}
-    template_var: dict[str, Any] = {}
+    template: dict[str, str] = msgspec.field(default_factory=dict)
+    template_var: dict[str, Any] = msgspec.field(default_factory=dict)
     train_on: TrainOn = "assistant"
     per_turn: bool = False
     parse_special: bool = False
@@ -43,41 +53,98 @@ class SampleMaker:
         self._tokenizer = tokenizer
         self._options = options
         ending = {} if options.eos is None else {"eos_token": options.eos}
-        variables = token_variables(tokenizer) | ending | options.template_var
-        markers = marker_tokens(tokenizer)
-        self._finders = {
-            name: SpanFinder(ChatTemplate(source, variables), markers)
-            for name, source in options.template.items()
-        }
-        eos = options.eos or tokenizer.role_token("eos")
+        self._variables = token_variables(tokenizer) | ending | options.template_var
+        self._markers = marker_tokens(tokenizer)
+        self._finders = self._finders_with({})
+        self._with_variables = lru_cache(256)(self._maker_with)
+        sources = "".join(options.template.values())
+        self._words, self._wraps_results = (
+            set(re.findall(r"\w+", sources)),
+            _RESULT_TAGS[0] in sources,
+        )
+        eos = self._eos = options.eos or tokenizer.role_token("eos")
         self.eos_id = None if eos is None else tokenizer.token_to_id(eos)
         special = set() if options.parse_special else set(tokenizer.special_tokens)
         framing = {token for finder in self._finders.values() for token in finder.turn_markers()}
         self._text_guard = Guard(tokenizer, special)
         self._chat_guard = Guard(tokenizer, special | framing)
-        self._layouts = None
-        if "default" in self._finders and options.train_on != "all" and tokenizer.engine == "auto":
-            self._layouts = LayoutCache(self._finders["default"], self._chat_guard)
+        self._layouts = self._layouts_of(self._finders)
 
-    def samples(self, example: Chat | Completion) -> list[Sample]:
+    def _finders_with(self, variables: dict[str, Any]) -> dict[str, SpanFinder]:
+        return {
+            name: SpanFinder(ChatTemplate(source, self._variables | variables), self._markers)
+            for name, source in self._options.template.items()
+        }
+
+    def _layouts_of(self, finders: dict[str, SpanFinder]) -> LayoutCache | None:
+        is_quick = self._options.train_on != "all" and self._tokenizer.engine == "auto"
+        if "default" in finders and is_quick:
+            return LayoutCache(finders["default"], self._chat_guard)
+        return None
+
+    def _maker_with(self, spelled: str) -> "SampleMaker":
+        """The same, with a record's own variables, which come as JSON."""
+        variables, maker = json.loads(spelled), copy(self)
+        if self._chat_guard.escape(variables) != variables:
+            raise RecordError(f"malformed {VARIABLES}", "a value spells a control token")
+        try:
+            maker._finders = self._finders_with(variables)
+        except TokenmillError as error:
+            raise RecordError(f"malformed {VARIABLES}", str(error)) from None
+        maker._layouts = self._layouts_of(maker._finders)
+        return maker
+
+    def settle(self, example: Example, reading: Reading) -> None:
+        """Enter each key that was offered to the template as used or unread."""
+        if not isinstance(example, Chat):
+            return
+        for name, matters in reading.offered.items():
+            key = name.partition(".")[2]
+            if not name.startswith(MESSAGE):
+                if not (is_read := key in self._words) and example.variables:
+                    example.variables.pop(key, None)
+            elif key in self._words:
+                is_read = self._changes_text(example, key)
+            else:  # without it, the conversation may take the short cut
+                example.messages, is_read = _without(example.messages, key), False
+            if is_read:
+                reading.used.add(name)
+            else:
+                reading.pass_over(name, matters)
+
+    def _changes_text(self, chat: Chat, key: str) -> bool:
+        render = self._finder(chat).template.render
+        with suppress(RecordError):
+            return render(chat.messages, chat.tools) != render(
+                _without(chat.messages, key), chat.tools
+            )
+        return True
+
+    def sample(self, example: Example, turn: int | None = None) -> Sample:
+        """With `turn`, the conversation ends there, and only that is trained."""
         if isinstance(example, Completion):
-            return [self._completion(example)]
-        if self._options.per_turn:
-            return [
-                self._chat(Chat(example.messages[: turn + 1], [turn], example.tools))
-                for turn in example.turns
-            ]
-        if self._options.train_on == "last":
-            example = Chat(example.messages, example.turns[-1:], example.tools)
-        return [self._chat(example)]
+            return self._completion(example)
+        maker, (messages, turns, tools) = self, (example.messages, example.turns, example.tools)
+        if example.variables:
+            maker = self._with_variables(json.dumps(example.variables, default=str))
+        if turn is not None:
+            example = Chat(messages[: turn + 1], [turn], tools)
+        elif self._options.train_on == "last":
+            example = Chat(messages, turns[-1:], tools)
+        return maker._chat(example)
 
     def _completion(self, example: Completion) -> Sample:
         if self.eos_id is None:
             raise TokenmillError(
                 f"{self._tokenizer.name} has no EOS token to end a completion. Name one with --eos."
             )
-        guard, prompt = self._text_guard, example.prompt
-        text = whole = prompt + example.completion
+        guard, prompt, completion = self._text_guard, example.prompt, example.completion
+        if self._options.parse_special:  # each is added in any case, and must not come twice
+            prompt = prompt.removeprefix(self._variables["tokenizer_prefix"])
+        if self._eos and not guard.search(self._eos):
+            while completion.rstrip().endswith(self._eos):
+                completion = completion.rstrip().removesuffix(self._eos)
+        text = whole = prompt + completion
         if guard.search(whole):
             prompt, text = guard.escape(prompt), guard.escape(whole)
             if not text.startswith(prompt):
@@ -85,9 +152,7 @@ class SampleMaker:
         start, escaped = 0 if self._options.train_on == "all" else len(prompt), text != whole
         return Sample(text, [start, len(text)], None, guard, escaped, True)
 
-    def _chat(self, chat: Chat) -> Sample:
-        if self._layouts and not chat.tools and (sample := self._layouts.sample(chat)):
-            return sample
+    def _finder(self, chat: Chat) -> SpanFinder:
         name = "tool_use" if chat.tools and "tool_use" in self._finders else "default"
         if name not in self._finders:
             raise TokenmillError(
@@ -95,7 +160,14 @@ class SampleMaker:
                 "Pass --template FILE with a Jinja template, or --template alpaca for a plain "
                 "one, or give prompt and completion fields, which need none."
             )
-        finder = self._finders[name]
+        return self._finders[name]
+
+    def _chat(self, chat: Chat) -> Sample:
+        if self._wraps_results:
+            chat = _with_bare_results(chat)
+        if self._layouts and not chat.tools and (sample := self._layouts.sample(chat)):
+            return sample
+        finder = self._finder(chat)
         text = finder.template.render(chat.messages, chat.tools)
         escaped = self._escaped(chat, finder.template)
         if escaped:
@@ -116,6 +188,27 @@ class SampleMaker:
         given = [messages, chat.tools]
         hidden = self._chat_guard.escape(given)
         return None if hidden == given else Chat(hidden[0], chat.turns, hidden[1])
+
+
+def _without(messages: list[Message], key: str) -> list[Message]:
+    """A tool's result keeps its function's name, which is no extra."""
+    return [
+        {k: v for k, v in message.items() if k != key or (message["role"], k) in _OF_A_RESULT}
+        for message in messages
+    ]
+
+
+def _with_bare_results(chat: Chat) -> Chat:
+    """Hermes' data has the tags around a tool's result that the template is about to add."""
+    opening, closing = _RESULT_TAGS
+    messages = chat.messages
+    for index, message in enumerate(chat.messages):
+        if message["role"] == "tool":
+            text = message["content"].strip()
+            if text.startswith(opening) and text.endswith(closing):
+                bare = {**message, "content": text[len(opening) : -len(closing)].strip()}
+                messages = [*messages[:index], bare, *messages[index + 1 :]]
+    return chat if messages is chat.messages else Chat(messages, chat.turns, chat.tools)
 
 
 def token_variables(tokenizer: Tokenizer) -> dict[str, Any]:

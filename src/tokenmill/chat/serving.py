@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenmill.chat.examples import Chat
 from tokenmill.chat.masks import Masker
 from tokenmill.chat.samples import SampleMaker, SampleOptions, token_variables
-from tokenmill.chat.shapes import Chat
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.core.progress import warn
@@ -37,7 +37,7 @@ def turn_end(tokenizer: Tokenizer, options: SampleOptions) -> TurnEnd | None:
     for turn in (3, 1):
         try:
             maker = SampleMaker(tokenizer, plain)
-            masked = Masker(tokenizer, None).mask(maker.samples(Chat(PROBE_CHAT, [turn])))
+            masked = Masker(tokenizer, None).mask([maker.sample(Chat(PROBE_CHAT, [turn], None))])
         except (RecordError, TokenmillError):
             return None
         trained = masked.ids[masked.mask]

@@ -1,277 +1,164 @@
-"""Recognise a fine-tuning record by its fields, and put it in one of two forms."""
+"""The shapes of fine-tuning records, and how an example is made of each."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
-
-import msgspec
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tokenmill.asm.prompt import decompile_prompt
-from tokenmill.chat.notes import UNKNOWN_SHAPE
-from tokenmill.core.errors import RecordError, TokenmillError
-from tokenmill.sources.records import Record
+from tokenmill.chat.examples import Chat, Completion, Example
+from tokenmill.chat.fields import Fields
+from tokenmill.chat.messages import Transcript
+from tokenmill.chat.parts import read_content
+from tokenmill.chat.tools import read_tools
+from tokenmill.chat.values import as_messages, as_text, as_weight, structured
+from tokenmill.core.errors import RecordError
+from tokenmill.sources.records import NO_TURN_FLAGGED
 
-Message = dict[str, Any]
+CONVERSATIONS = ("messages", "conversations", "conversation")
+QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
+ANSWERS = ("output", "response", "answer", "completion", "solution", "target")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
+VARIABLES = "chat_template_kwargs"
+_SYSTEM = ("system", "system_prompt", "system_message")
+_CONTEXT = ("input", "context")
+_OTHERS = ("history", "tools", "label", "kto_tag", VARIABLES, "enable_thinking", "asm", "c")
+FIELDS = (*CONVERSATIONS, *QUESTIONS, *ANSWERS, *CHOSEN, *REJECTED, *_SYSTEM, *_CONTEXT, *_OTHERS)
+# Where `--user` puts its text. No field can have this name, since theirs are in lower case.
+ASKED = "--USER"
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
-    "human": "user",
-    "function_call": "function_call",
-}
-_PLAIN_ROLES = {
-    name: role for name, role in _ROLES.items() if role not in ("tool", "function_call")
-}
-_MESSAGE_LISTS = ("messages", "conversations", "conversation")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS)
-_FIELDS = (
-    *_MESSAGE_LISTS,
-    *("question", "answer", "prompt", "completion", "instruction", "input", "output"),
-    *("system", "history", "tools", "asm", "c"),
+
+class Shape(NamedTuple):
+    """A record has it if it has a field of `first`, and one of `second` if there are any."""
+
+    first: tuple[str, ...]
+    second: tuple[str, ...]
+    read: Callable[[Fields, str, str], Example]
+
+
+def _conversation(fields: Fields, name: str, _: str) -> Chat:
+    transcript = Transcript(fields.reading)
+    transcript.extend(structured(fields.take(name), name, list))
+    return finish_chat(transcript, fields, tools_as_given=name == "messages")
+
+
+def _decompilation(fields: Fields, asm: str, c: str) -> Completion:
+    source = fields.take("source_file")
+    prompt = decompile_prompt(required_text(fields, asm))
+    return Completion(prompt, required_text(fields, c), None if source is None else str(source))
+
+
+def _completion(fields: Fields, prompt: str, completion: str) -> Example:
+    if isinstance(fields[prompt], list) or as_messages(fields[prompt]):
+        return _exchange(fields, prompt, completion)
+    return Completion(as_text(fields.take(prompt)), required_text(fields, completion))
+
+
+def _exchange(fields: Fields, question: str, answer: str) -> Chat:
+    in_messages = isinstance(fields[question], list) or as_messages(fields[question])
+    transcript, trains_history = read_prompt(fields, question), not in_messages
+    first = 0 if trains_history else len(transcript.messages)
+    if in_messages and (answers := as_messages(fields[answer]) or _renamed(fields, answer)):
+        fields.take(answer)
+        transcript.extend(answers)
+    else:
+        transcript.extend([{"role": "assistant", "content": required_text(fields, answer)}])
+    return finish_chat(transcript, fields, first)
+
+
+def _renamed(fields: Fields, name: str) -> list[Any] | None:
+    """Messages whose keys only `--rename` makes known."""
+    return fields[name] if fields.reading.rename and isinstance(fields[name], list) else None
+
+
+# In order: a record has the first shape that fits.
+SHAPES = (
+    Shape((ASKED,), ANSWERS, _exchange),
+    Shape(CONVERSATIONS, (), _conversation),
+    Shape(("asm",), ("c",), _decompilation),
+    Shape(("prompt",), ("completion",), _completion),
+    Shape(("instruction",), ("output",), _exchange),
+    Shape(("question",), ("answer",), _exchange),
+    Shape(("problem",), ("solution",), _exchange),
+    Shape(QUESTIONS, ANSWERS, _exchange),
 )
-_SHAPES = (
-    "messages, conversations, question and answer, prompt and completion, "
-    "instruction and output, or asm and c"
-)
 
 
-class Completion(msgspec.Struct, gc=False):
-    """Text to continue, with no template. `group` names records that belong in one split."""
-
-    prompt: str
-    completion: str
-    group: str | None = None
+def required_text(fields: Fields, name: str) -> str:
+    if not (text := as_text(fields.take(name))).strip():
+        raise RecordError(f"empty {name.strip('-').lower()}")
+    return text
 
 
-class Chat(msgspec.Struct, gc=False):
-    """Messages as transformers takes them. `turns` are the indices of those to train on."""
+def read_prompt(fields: Fields, name: str) -> Transcript:
+    """The messages up to an answer: those of the field, or else the history and its text."""
+    transcript, value = Transcript(fields.reading), fields.take(name)
+    if name in CONVERSATIONS:
+        transcript.extend(structured(value, name, list))
+        return transcript
+    if messages := as_messages(value) or (name == "prompt" and isinstance(value, list) and value):
+        transcript.extend(messages)
+        return transcript
+    parts = [as_text(value)]
+    if name != ASKED:
+        parts += (_context(fields.take(other)) for other in _CONTEXT)
+    if not any(map(str.strip, parts)):
+        raise RecordError(f"empty {name.strip('-').lower()}")
+    pairs = structured(fields.take("history"), "history", list)
+    if history := as_messages(pairs):
+        transcript.extend(history)
+    elif all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        transcript.extend([{"human": asked, "assistant": answered} for asked, answered in pairs])
+    else:
+        raise RecordError("malformed history", "expected a list of [question, answer] pairs")
+    transcript.messages.append({"role": "user", "content": "\n".join(filter(None, parts))})
+    return transcript
 
-    messages: list[Message]
-    turns: list[int]
-    tools: list[dict[str, Any]] | None = None
+
+def _context(value: Any) -> str:
+    """Retrieved passages come as a list of texts."""
+    is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return "\n".join(value) if is_texts else as_text(value)
 
 
-class ShapeReader:
-    """`rename` maps the input's names for fields, message keys and roles to the usual ones."""
-
-    def __init__(self, rename: Mapping[str, str]) -> None:
-        known = dict.fromkeys([*_FIELDS, *_MESSAGE_KEYS, *_ROLES])
-        for theirs, ours in rename.items():
-            if ours not in known:
-                raise TokenmillError(
-                    f"--rename {theirs}={ours}: put your name first, then one of "
-                    f"{', '.join(known)}."
-                )
-        self._rename = {theirs.strip().casefold(): ours for theirs, ours in rename.items()}
-
-    def read(self, record: Record) -> Chat | Completion:
-        fields = self._usual_names(record.fields)
-        for name in _MESSAGE_LISTS:
-            if name in fields:
-                return self._chat(_json_list(fields[name], name), fields)
-        if "asm" in fields and "c" in fields:
-            source = fields.get("source_file")
-            prompt = decompile_prompt(_text(fields, "asm"))
-            return Completion(prompt, _text(fields, "c"), None if source is None else str(source))
-        if "prompt" in fields and "completion" in fields:
-            return self._prompted(fields)
-        if "instruction" in fields and "output" in fields:
-            parts = [_text(fields, name, required=False) for name in ("instruction", "input")]
-            if not any(map(str.strip, parts)):
-                raise RecordError("empty instruction")
-            return self._exchange("\n".join(filter(None, parts)), _text(fields, "output"), fields)
-        if "question" in fields and "answer" in fields:
-            return self._exchange(_text(fields, "question"), _text(fields, "answer"), fields)
-        raise RecordError(
-            UNKNOWN_SHAPE,
-            f"{record.describe_fields()}; expected {_SHAPES} (--rename YOURS=OURS maps a name)",
-        )
-
-    def _usual_names(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """Null counts as absent, since Parquet gives every record every column."""
-        usual = {key.strip().casefold(): v for key, v in fields.items() if v is not None}
-        if self._rename:
-            renamed = {ours: usual.pop(key) for key, ours in self._rename.items() if key in usual}
-            usual.update(renamed)
-        return usual
-
-    def _prompted(self, fields: dict[str, Any]) -> Chat | Completion:
-        prompt, completion = fields["prompt"], fields["completion"]
-        if not isinstance(prompt, list):
-            return Completion(_text(fields, "prompt", required=False), _text(fields, "completion"))
-        if not isinstance(completion, list):
-            completion = [{"role": "assistant", "content": completion}]
-        context = [
-            {**message, "weight": 0} if isinstance(message, dict) else message for message in prompt
-        ]
-        return self._chat(context + completion, fields)
-
-    def _exchange(self, question: str, answer: str, fields: dict[str, Any]) -> Chat:
-        pairs = _json_list(fields.get("history"), "history")
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise RecordError("malformed history", "expected a list of [question, answer] pairs")
-        messages = []
-        for asked, answered in [*pairs, [question, answer]]:
-            messages.append({"role": "user", "content": asked})
-            messages.append({"role": "assistant", "content": answered})
-        return self._chat(messages, fields)
-
-    def _chat(self, given: list[Any], fields: dict[str, Any]) -> Chat:
-        messages: list[Message] = []
-        turns = []
-        for index, message in enumerate(given):
-            trained = True
-            if plain := self._plain(message):
-                message = plain
-            else:
-                try:
-                    message = self._message(message, messages)
-                except RecordError as error:
-                    raise RecordError(error.reason, f"message {index} {error.detail}") from None
-                trained = message.pop("weight", 1) != 0
-            if trained and message["role"] == "assistant":
-                if len(message) == 2 and not message["content"].strip():
-                    raise RecordError("empty answer", f"message {index}")
-                turns.append(index)
-            messages.append(message)
-        if not turns:
-            raise RecordError("no assistant turn to train on")
-        if "system" in fields and messages[0]["role"] != "system":
-            system = _text(fields, "system", required=False)
+def finish_chat(
+    transcript: Transcript, fields: Fields, first: int = 0, *, tools_as_given: bool = False
+) -> Chat:
+    """Add the record's system message, tools and variables. Turns train from `first` on."""
+    messages, turns = transcript.messages, transcript.turns(first)
+    if not turns:
+        flagged = max(transcript.untrained, default=-1) >= first
+        raise RecordError(NO_TURN_FLAGGED if flagged else "no assistant turn to train on")
+    if not fields:
+        return Chat(messages, turns, None)
+    if name := fields.first(_SYSTEM):
+        value, has_own = fields[name], messages[0]["role"] in ("system", "developer")
+        system = read_content(value, fields.reading).text
+        if not has_own:
+            fields.take(name)
             if system.strip():
                 messages.insert(0, {"role": "system", "content": system})
                 turns = [turn + 1 for turn in turns]
-        return Chat(messages, turns, _tools(fields))
-
-    def _plain(self, message: Any) -> Message | None:
-        """A short cut for the usual message: a role and a text, and nothing else."""
-        if type(message) is not dict or len(message) != 2 or self._rename:
-            return None
-        try:
-            if "role" in message:
-                role, content = _PLAIN_ROLES[message["role"]], message["content"]
-            else:
-                role, content = _PLAIN_ROLES[message["from"]], message["value"]
-        except (KeyError, TypeError):
-            return None
-        return {"role": role, "content": content} if type(content) is str else None
-
-    def _message(self, given: Any, earlier: list[Message]) -> Message:
-        if not isinstance(given, dict):
-            raise RecordError("malformed message", f"is {type(given).__name__}, not an object")
-        rest = self._usual_names(given)
-        named = rest.pop("role" if "role" in rest else "from", None)
-        folded = str(named).strip().casefold()
-        role = _ROLES.get(self._rename.get(folded, folded))
-        if role is None:
-            raise RecordError(
-                "unknown role",
-                f"has the role {str(named)[:40]!r}; expected system, user, assistant or tool "
-                "(--rename YOURS=OURS maps a name)",
-            )
-        content = rest.pop("content" if "content" in rest else "value", None)
-        calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
-        if role == "function_call":
-            role, calls, content = "assistant", content, None
-        reasoning = next(filter(None, [rest.pop(key, None) for key in _REASONING_KEYS]), None)
-        if content is None and not calls and not reasoning:
-            raise RecordError("malformed message", "has no content")
-        message = {"role": role, "content": _content(content), **rest}
-        if reasoning:
-            message["reasoning_content"] = _content(reasoning)
-        if calls and (calls := _tool_calls(calls, len(earlier))):
-            message["tool_calls"] = calls
-        if role == "tool":
-            _link_to_call(message, earlier)
-        return message
+        elif fields.is_put(name):
+            fields.reading.pass_over("(the record's own system message)", True)
+            messages[0] = {"role": "system", "content": fields.take(name)}
+        else:
+            fields.leave(name, matters=system.strip() not in ("", messages[0]["content"].strip()))
+    has_tools = "tools" in fields or "functions" in fields
+    tools = read_tools(fields, messages, as_given=tools_as_given) if has_tools else None
+    return Chat(messages, turns, tools, _variables(fields))
 
 
-def _text(fields: dict[str, Any], name: str, *, required: bool = True) -> str:
-    value = fields.get(name, "")
-    if type(value) in (int, float):
-        value = str(value) if value == value else ""  # pandas writes an empty cell as NaN
-    if not isinstance(value, str):
-        raise RecordError("text is not a string", f"{name!r} holds {type(value).__name__}")
-    if required and not value.strip():
-        raise RecordError(f"empty {name}")
-    return value
-
-
-def _json_list(value: Any, name: str) -> list[Any]:
-    """CSV cells, and some datasets' tools, hold their lists as JSON text."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError):
-            raise RecordError(f"malformed {name}", "it is text, and not JSON") from None
-    if value is None or value != value:
-        return []
-    if not isinstance(value, list):
-        raise RecordError(f"malformed {name}", f"expected a list, not {type(value).__name__}")
-    return value
-
-
-def _content(value: Any) -> str:
-    if isinstance(value, str) or value is None:
-        return value or ""
-    if type(value) in (int, float) and value == value:
-        return str(value)
-    if not isinstance(value, list):
-        raise RecordError("malformed message", f"holds {type(value).__name__}, not text")
-    texts = []
-    for part in value:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise RecordError("content that is not text", f"has a part of type {str(kind)[:40]!r}")
-        texts.append(text)
-    return "".join(texts)
-
-
-def _tool_calls(given: Any, position: int) -> list[dict[str, Any]]:
-    if isinstance(given, str):
-        try:
-            given = json.loads(given)
-        except (ValueError, RecursionError) as error:
-            raise RecordError("malformed tool call", f"is not JSON: {error}") from None
-    calls = []
-    for number, call in enumerate(given if isinstance(given, list) else [given]):
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise RecordError("malformed tool call", "calls a function without a name")
-        arguments = function.get("arguments", function.get("parameters")) or {}
-        calls.append(
-            {
-                # Nine letters and digits, which the strictest templates insist on.
-                "id": call.get("id") or f"c{position:05d}{number:03d}",
-                "type": "function",
-                "function": {"name": function["name"], "arguments": arguments},
-            }
-        )
-    return calls
-
-
-def _link_to_call(result: Message, earlier: list[Message]) -> None:
-    """Templates look a result's function up by name or by id, so give it both."""
-    answered = 0
-    while answered < len(earlier) and earlier[-1 - answered]["role"] == "tool":
-        answered += 1
-    calls = earlier[-1 - answered].get("tool_calls", []) if answered < len(earlier) else []
-    by_id = [call for call in calls if call["id"] == result.get("tool_call_id")]
-    for call in (by_id or calls[answered:])[:1]:
-        result.setdefault("tool_call_id", call["id"])
-        result.setdefault("name", call["function"]["name"])
-
-
-def _tools(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
-    if "tools" not in fields and "functions" not in fields:
+def _variables(fields: Fields) -> dict[str, Any] | None:
+    if VARIABLES not in fields and "enable_thinking" not in fields:
         return None
-    tools = _json_list(fields.get("tools") or fields.get("functions"), "tools")
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RecordError("malformed tools", "expected a list of objects")
-    if "messages" not in fields or "tools" not in fields:
-        # ShareGPT and OpenAI's older format list bare functions.
-        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
-    return tools or None
+    variables = dict(structured(fields.take(VARIABLES), VARIABLES, dict))
+    if as_weight(fields.get("enable_thinking")) in (0, 1):
+        variables.setdefault("enable_thinking", as_weight(fields.take("enable_thinking")) == 1)
+    variables = {name: value for name, value in variables.items() if value is not None}
+    for name, value in list(variables.items()):
+        if {name.casefold(), f"{VARIABLES}.{name}".casefold()}.isdisjoint(fields.reading.ignored):
+            fields.reading.offered[f"{VARIABLES}.{name}"] = value not in ("", [])
+        else:
+            fields.reading.pass_over(f"{VARIABLES}.{name}", False)
+            del variables[name]
+    return variables or None

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokenmill.chat.anchors import THINK_END, THINK_START, Anchored, Place, anchor, reasoning_of
+from tokenmill.chat.examples import Chat, Message
 from tokenmill.chat.notes import TEMPLATE_OMITS, UNMASKABLE, ChatNotes
-from tokenmill.chat.shapes import Chat, Message
 from tokenmill.chat.template import ChatTemplate, Tools
 from tokenmill.core.errors import RecordError
 
@@ -68,6 +68,10 @@ class SpanFinder:
         bounds: list[int] = []
         for turn in chat.turns:
             near, whole = _recent(anchored.messages, turn), range(turn)
+            if self._speaks_after_results(anchored, turn):
+                spans = self._parted_turn(anchored, chat.tools, turn, near)
+                bounds += map(anchored.plain_position, spans)
+                continue
             try:
                 start, end, as_prompted = self._turn(anchored, chat.tools, turn, near)
             except RecordError:
@@ -133,6 +137,33 @@ class SpanFinder:
         if start >= first or anchored.messages_between(start, end) != {turn}:
             raise _unmaskable(f"the template mixes message {turn} with other messages")
         return start, end, as_prompted
+
+    def _speaks_after_results(self, anchored: Anchored, turn: int) -> bool:
+        """Gemma 4 writes a message's calls, then their results, and only then its text."""
+        call, text = anchored.after(turn, Place.CALL), anchored.after(turn, Place.END)
+        return bool(call and text) and turn + 1 in anchored.messages_between(call[0], text[0])
+
+    def _parted_turn(
+        self, anchored: Anchored, tools: Tools, turn: int, history: Collection[int]
+    ) -> list[int]:
+        """The bounds of the calls and of the text, which the model generates apart."""
+        messages, after = anchored.messages, turn + 1
+        while after < len(messages) and messages[after]["role"] == "tool":
+            after += 1
+        before, results = [messages[index] for index in history], messages[turn + 1 : after]
+        silent = {**messages[turn], "content": ""}
+        [call, *_], [text, *_] = anchored.after(turn, Place.CALL), anchored.after(turn, Place.END)
+        bounds: list[int] = []
+        for prompt, said, index, place, at in (
+            (before, [silent], turn, Place.CALL, call),
+            ([*before, silent, *results], [messages[turn], *results], after, Place.END, text),
+        ):
+            start, _ = self._start(anchored, prompt, tools, index, at)
+            tail = self.template.render([*before, *said], tools).partition(anchor(turn, place))[2]
+            bounds += start, self._end(anchored.text, at, tail, turn)
+            if anchored.messages_between(*bounds[-2:]) != {turn}:
+                raise _unmaskable(f"the template mixes message {turn} with other messages")
+        return bounds
 
     def _start(
         self, anchored: Anchored, before: list[Message], tools: Tools, turn: int, first: int

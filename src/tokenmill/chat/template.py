@@ -8,11 +8,11 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
+from tokenmill.chat.examples import Message
 from tokenmill.chat.notes import TEMPLATE_RAISED
-from tokenmill.chat.sandbox import TemplateSandbox
-from tokenmill.chat.shapes import Message
 from tokenmill.chat.watcher import Watcher
 from tokenmill.core.errors import RecordError, TokenmillError
+from tokenmill.core.sandbox import TemplateSandbox
 
 Tools = list[dict[str, Any]] | None
 

@@ -17,7 +17,7 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from tokenmill.chat.sandbox import TemplateNamespace, TemplateSandbox, own_keywords, takes_context
+from tokenmill.core.sandbox import TemplateNamespace, TemplateSandbox, own_keywords, takes_context
 
 HOLE = "hole5180293746x{}x"
 HOLES = re.compile(HOLE.format(r"(\d+)"))

@@ -12,6 +12,7 @@ GROUPS = {
 COMMANDS = {
     "pretrain": ("text.pretrain:pretrain", "Tokenize, shuffle and pack text into rows."),
     "sft": ("chat.sft:sft", "Turn conversations into rows with loss masks."),
+    "preference": ("chat.preference:preference", "Turn chosen and rejected answers into pairs."),
     "split": ("text.split:split", "Cut long documents to a token limit."),
     "inspect": ("dataset.inspection:inspect", "Show a dataset, or one row with its mask."),
     "verify": ("dataset.verify:verify", "Check that a dataset is whole."),

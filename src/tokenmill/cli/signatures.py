@@ -125,12 +125,12 @@ def command_for(name: str, function: Callable[..., Any]) -> click.Command:
     def run(as_json: bool, **given: Any) -> None:
         chosen = {name: value for name, value in given.items() if value not in (None, ())}
         result = function(**{name: parameters[name].convert(chosen[name]) for name in chosen})
-        if is_first_process():
+        if name != "model train" or is_first_process():  # only that one runs as several ranks
             plain = json.dumps(msgspec.to_builtins(result, enc_hook=str)) if as_json else None
             to = sys.stderr if chosen.get("output") == "-" else sys.stdout  # the data has stdout
             print(plain or printable(result.describe()), file=to)
 
-    helps = {name: as_typed(explained[name]) for name in parameters}
+    helps = {name: as_typed(explained.get(name, "")) for name in parameters}
     arguments = [
         f"{each.typed}: {helps[name]}" for name, each in parameters.items() if each.is_argument
     ]

@@ -25,6 +25,8 @@ OutputFile = Annotated[str | Path, Flag("FILE", "--output")]
 DatasetFolder = Annotated[str | Path, Flag("DIR")]
 Page = Annotated[str | Path | None, Flag("FILE")]
 Separator = Annotated[str | None, Flag("TEXT", escapes=True)]
+Template = Annotated[str | None, Flag("TEMPLATE")]
+Where = Annotated[str | None, Flag("EXPRESSION")]
 
 
 def flag_of(parameter: str) -> str:

@@ -1,4 +1,4 @@
-"""What `pretrain` and `sft` share: all of a dataset's making but turning records into ids.
+"""What the jobs that build a dataset share: all but turning records into ids.
 
 1. Workers write each shard's ids and its table of documents.
 2. The driver reads the tables, and never a token. It drops duplicates, and sends each document to
@@ -18,13 +18,15 @@ from tokenmill.core.hashing import FileInfo, checked_file
 from tokenmill.dataset.conversion import (
     stored_counts,
     stored_engine,
+    stored_fields,
     stored_job,
     stored_parts,
     stored_reading,
 )
 from tokenmill.dataset.duplicates import document_tables, list_duplicates
 from tokenmill.dataset.encoding import EncoderOptions, Notes, WriteShard, Written
-from tokenmill.dataset.holdout import held_out
+from tokenmill.dataset.fields import report_fields
+from tokenmill.dataset.holdout import LONG_TEXT_TOKENS, Tails, held_out
 from tokenmill.dataset.indexing import Layout, SplitIndexer
 from tokenmill.dataset.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, Origin, ShardInfo
 from tokenmill.dataset.output import DatasetOutput
@@ -55,7 +57,7 @@ class RowOptions(Layout, frozen=True):
 
 
 class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
-    """One run of `pretrain` or `sft`.
+    """One run of `pretrain`, `sft` or `preference`.
 
     `to_ship` gives the tokenizer that the dataset carries, from the notes and the EOS's id.
     `advise` words the fix for a run that rejects too much.
@@ -108,6 +110,13 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
     def _describe(self, job: Job, run: ShardedRun[Written[Notes]], notes: Notes) -> Manifest:
         written = [receipt.result.made for receipt in run.receipts]
         origin = Origin(stored_job(job), stored_reading(self.reading), self.tokenizer.name)
+        fields = report_fields(
+            (
+                (made.fields, parts[0].file, before)
+                for made, parts, before in zip(written, run.shards, run.lines_before, strict=True)
+            ),
+            lambda file: job.inputs[file].name,
+        )
         return Manifest(
             job=origin.job,
             seq_len=self.rows.seq_len,
@@ -121,6 +130,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
             records=stored_counts(run.counts),
             engine=stored_engine(run.engine),
             counters=notes.shown(),
+            fields=stored_fields(fields),
             origins=[origin],
             shards=[
                 ShardInfo(
@@ -130,6 +140,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
                     made.documents,
                     made.tokens,
                     self.encoding.masked,
+                    self.encoding.paired,
                 )
                 for parts, before, made in zip(run.shards, run.lines_before, written, strict=True)
             ],
@@ -185,6 +196,10 @@ def _divide(
     total = sum(shard.documents for shard in manifest.shards)
     train = SplitIndexer(output, manifest, "train", total)
     val = SplitIndexer(output, manifest, "val", total)
+    tokens, tails = sum(shard.tokens for shard in manifest.shards), None
+    if 0 < rows.val < 1 and not manifest.masked and tokens >= LONG_TEXT_TOKENS * total:
+        tables = (table for _, _, table in document_tables(output.staged, manifest))
+        tails = Tails.if_needed(tables, rows.val, rows.val_seed)
     ordinal, ahead = 0, np.empty(0, np.uint64)
     for shard, first, table in document_tables(output.staged, manifest):
         end = ordinal + len(table)
@@ -193,10 +208,17 @@ def _divide(
         kept = np.ones(len(table), np.bool_)
         kept[ahead[ahead < end] - ordinal] = False
         ordinal, ahead = end, ahead[ahead >= end]
-        is_val, spans = (
-            held_out(table["group"], rows.val, rows.val_seed),
-            whole_spans(table, shard, first),
-        )
+        spans = whole_spans(table, shard, first)
+        if tails:
+            heads, ends = spans.copy(), spans
+            heads["length"] = tails.trained(table)
+            ends["start"] += heads["length"]
+            ends["length"] -= heads["length"]
+            for indexer, part in ((train, heads), (val, ends)):
+                part = part[kept & (part["length"] > 0)]
+                indexer.add(part, int(part["length"].sum()))
+            continue
+        is_val = held_out(table["group"], rows.val, rows.val_seed)
         for indexer, chosen in ((train, kept & ~is_val), (val, kept & is_val)):
             indexer.add(spans.compress(chosen), int(table["trained"][chosen].sum()))
     return [train, val]

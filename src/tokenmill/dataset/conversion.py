@@ -1,8 +1,12 @@
 """Between the manifest's types and those that the rest of the code works with."""
 
+import msgspec
+
+from tokenmill.dataset.fields import FieldReport
 from tokenmill.dataset.manifest import (
     StoredCounts,
     StoredEngine,
+    StoredFields,
     StoredInput,
     StoredJob,
     StoredPart,
@@ -27,11 +31,15 @@ def live_job(job: StoredJob) -> Job:
 
 
 def stored_reading(r: ReadOptions) -> StoredReading:
-    return StoredReading(r.text_field, r.separator, r.encoding, r.columns, r.limit, r.huge_document)
+    return StoredReading(
+        r.text_field, r.separator, r.encoding, r.columns, r.limit, r.huge_document, r.where
+    )
 
 
 def live_reading(r: StoredReading) -> ReadOptions:
-    return ReadOptions(r.text_field, r.separator, r.encoding, r.columns, r.limit, r.huge_document)
+    return ReadOptions(
+        r.text_field, r.separator, r.encoding, r.columns, r.limit, r.huge_document, r.where
+    )
 
 
 def stored_parts(shard: Shard) -> list[StoredPart]:
@@ -43,11 +51,11 @@ def live_parts(parts: list[StoredPart]) -> Shard:
 
 
 def stored_counts(counts: RecordCounts) -> StoredCounts:
-    return StoredCounts(counts.read, counts.kept, counts.rejected, counts.reasons)
+    return StoredCounts(counts.read, counts.kept, counts.read - counts.kept, counts.reasons)
 
 
 def live_counts(counts: StoredCounts) -> RecordCounts:
-    return RecordCounts(counts.read, counts.kept, counts.rejected, dict(counts.reasons))
+    return RecordCounts.of(counts.read, counts.reasons)
 
 
 def stored_engine(engine: EngineReport) -> StoredEngine:
@@ -56,3 +64,11 @@ def stored_engine(engine: EngineReport) -> StoredEngine:
 
 def live_engine(engine: StoredEngine) -> EngineReport:
     return EngineReport(engine.name, engine.text_bytes, engine.checked_bytes, engine.fault)
+
+
+def stored_fields(fields: FieldReport) -> StoredFields:
+    return msgspec.convert(fields, StoredFields, from_attributes=True)
+
+
+def live_fields(fields: StoredFields) -> FieldReport:
+    return msgspec.convert(fields, FieldReport, from_attributes=True)

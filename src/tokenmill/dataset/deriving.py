@@ -19,9 +19,16 @@ from tokenmill.dataset.conversion import (
     stored_job,
 )
 from tokenmill.dataset.indexing import Layout
-from tokenmill.dataset.manifest import REJECTED_FILE, SPLITS, TOKENIZER_FOLDER, Manifest, StoredJob
+from tokenmill.dataset.manifest import (
+    REJECTED_FILE,
+    SPLITS,
+    TOKENIZER_FOLDER,
+    Manifest,
+    StoredFields,
+    StoredJob,
+)
 from tokenmill.dataset.output import DatasetOutput
-from tokenmill.dataset.reader import Dataset
+from tokenmill.dataset.reader import Dataset, PairDataset
 from tokenmill.dataset.summary import DatasetSummary, summarise
 from tokenmill.runner.job import Job
 from tokenmill.sources.records import RecordCounts
@@ -46,7 +53,9 @@ def derive(
             return summarise(output.path, output.manifest, reused=True)
         for source in sources:
             source.require_whole()
-            if source.manifest.masked:
+            if source.manifest.paired:
+                _check_pairs(source, sources, layout)
+            elif source.manifest.masked:
                 _check_conversations(source, layout.seq_len, layout.pack)
         manifest = _adopt_shards(job, layout, sources, output)
         write_splits(manifest)
@@ -59,6 +68,21 @@ def derive(
 def _lead(sources: list[Dataset]) -> Dataset:
     """The source whose tokenizer is carried on: the first with chats, for its template."""
     return next((source for source in sources if source.manifest.masked), sources[0])
+
+
+def _check_pairs(source: Dataset, sources: list[Dataset], layout: Layout) -> None:
+    if others := [each.folder for each in sources if not each.manifest.paired]:
+        raise TokenmillError(
+            f"{source.folder} holds pairs and {others[0]} does not: they cannot mix."
+        )
+    if layout.pack != "none":
+        raise TokenmillError(f"{source.folder} holds pairs, which are not packed. Use --pack none.")
+    longest = max(PairDataset(source.folder, split).longest_side() for split in SPLITS)
+    if longest > layout.seq_len:
+        raise TokenmillError(
+            f"{source.folder} has a prompt and answer of {longest:,} tokens. Use --seq-len "
+            f"{longest} or more, or run preference again with the shorter length."
+        )
 
 
 def _check_conversations(source: Dataset, seq_len: int, pack: str) -> None:
@@ -93,6 +117,7 @@ def _adopt_shards(
         records=stored_counts(RecordCounts.total(live_counts(each.records) for each in manifests)),
         engine=stored_engine(EngineReport.total([live_engine(each.engine) for each in manifests])),
         counters=manifests[0].counters if len(sources) == 1 else {},
+        fields=manifests[0].fields if len(sources) == 1 else StoredFields(),
         splits={},
         origins=[],
         shards=[],

@@ -9,8 +9,7 @@ import numpy as np
 from tokenmill.dataset.buckets import Buckets
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.tables import DOCUMENT, Table, read_chunks, shard_file
-from tokenmill.sources.records import RecordCounts, Rejection
-from tokenmill.sources.rules import DUPLICATE
+from tokenmill.sources.records import DUPLICATE, RecordCounts, Rejection
 
 _PLACE = np.dtype([("file", "<u4"), ("line", "<u8")])
 _SIGHTING = np.dtype(
@@ -35,7 +34,7 @@ def list_duplicates(
     counts: RecordCounts,
     write: Callable[[bytes], object],
 ) -> Iterator[Table]:
-    """Yield the duplicates' ordinals in rising order, listing and counting each as rejected."""
+    """Yield the duplicates' ordinals in rising order, listing and counting each as left out."""
     total = sum(shard.documents for shard in manifest.shards)
     sightings, repeats = Buckets(scratch, total), Buckets(scratch, total, key_limit=total + 1)
     ordinal = 0

@@ -1,12 +1,13 @@
 """A job's encoder, which turns records into documents, and the work of writing them as a shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError
+from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.tables import id_dtype
 from tokenmill.dataset.writer import Documents, ShardWriter
 from tokenmill.runner.receipts import TaskFiles
@@ -22,7 +23,9 @@ Notes_contra = TypeVar("Notes_contra", bound=Counts, contravariant=True)
 class Encoder(Protocol[Notes_contra]):
     eos_id: int | None
 
-    def __call__(self, records: list[Record], reject: Reject, notes: Notes_contra) -> Documents:
+    def __call__(
+        self, records: list[Record], reject: Reject, notes: Notes_contra, fields: FieldTally
+    ) -> Iterable[Documents]:
         """Every record gives at least one document, in order, or goes to `reject`."""
 
 
@@ -33,9 +36,13 @@ class EncoderOptions(Protocol[Notes]):
     """
 
     masked: ClassVar[bool]
+    paired: ClassVar[bool]
 
     @property
     def parse_special(self) -> bool: ...
+
+    @property
+    def group_by(self) -> str | None: ...
 
     def new_notes(self) -> Notes:
         """Empty counts of what the job's summary tells of."""
@@ -52,6 +59,7 @@ class Written(msgspec.Struct, Generic[Notes]):
     pad_id: int
     eos_id: int | None
     notes: Notes
+    fields: FieldTally
 
 
 class WriteShard(msgspec.Struct, Generic[Notes]):
@@ -66,10 +74,16 @@ class WriteShard(msgspec.Struct, Generic[Notes]):
         pad_id = next(i for i in (tokenizer.pad_id, encoder.eos_id, 0) if i is not None)
 
         def write(reader: ShardReader, files: TaskFiles) -> Written[Notes]:
-            notes = self.options.new_notes()
-            with ShardWriter(files, id_dtype(size), masked=self.options.masked) as writer:
+            options, dtype = self.options, id_dtype(size)
+            notes, fields = options.new_notes(), FieldTally(min(reader.files))
+            with ShardWriter(files, dtype, masked=options.masked, paired=options.paired) as writer:
                 for records in reader.batches():
-                    writer.add(encoder(records, reader.reject, notes))
-            return Written(writer.documents, writer.tokens, size, pad_id, encoder.eos_id, notes)
+                    for documents in encoder(records, reader.reject, notes, fields):
+                        writer.add(documents)
+            selecting = reader.condition and reader.condition.names
+            fields.count_as_used(filter(None, [options.group_by, *(selecting or ())]))
+            return Written(
+                writer.documents, writer.tokens, size, pad_id, encoder.eos_id, notes, fields
+            )
 
         return write

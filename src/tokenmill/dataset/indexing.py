@@ -82,10 +82,10 @@ class SplitIndexer:
                     yield documents
 
             written = 0
-            for packed in pack(shuffled(), manifest.pack, manifest.seq_len, manifest.seed):
+            for packed in pack(shuffled(), manifest.pack, manifest.row_tokens, manifest.seed):
                 spans.write(raw(packed.spans))
                 rows.write(raw((packed.row_ends + written).astype(ROW_END)))
                 written += len(packed.spans)
                 info.rows += len(packed.row_ends)
-        info.padding = info.rows * manifest.seq_len - info.tokens
+        info.padding = info.rows * manifest.row_tokens - info.tokens
         manifest.splits[self._split] = info

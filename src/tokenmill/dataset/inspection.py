@@ -11,8 +11,9 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import DatasetFolder, Flag, Page
+from tokenmill.dataset.loader import as_rows
 from tokenmill.dataset.manifest import REJECTED_FILE, SPLITS
-from tokenmill.dataset.reader import Dataset, open_dataset
+from tokenmill.dataset.reader import Dataset, Pair, Row, open_dataset
 from tokenmill.dataset.summary import DatasetSummary, summarise
 from tokenmill.runner.output import PageOutput
 from tokenmill.sources.records import Rejection, read_rejections
@@ -40,7 +41,10 @@ class ShownToken(msgspec.Struct):
 
 
 class ShownPiece(msgspec.Struct):
-    """`length` tokens, from token `start` on, of a document of `of` tokens."""
+    """`length` tokens, from token `start` on, of a document of `of` tokens.
+
+    In a pair, `side` is `chosen` or `rejected`.
+    """
 
     file: str
     line: int
@@ -48,13 +52,17 @@ class ShownPiece(msgspec.Struct):
     length: int
     of: int
     tokens: list[ShownToken]
+    side: str | None = None
 
 
 class ShownRow(msgspec.Struct):
+    """A row, or a pair with a piece for each side, which share `prompt_length` tokens."""
+
     index: int
     trained_tokens: int
     padding: int
     pieces: list[ShownPiece]
+    prompt_length: int | None = None
 
 
 class Inspection(msgspec.Struct):
@@ -162,17 +170,26 @@ def _shown_rows(dataset: Dataset, indices: list[int]) -> list[ShownRow]:
     controls = {tokenizer.token_to_id(token) for token in tokenizer.special_tokens}
     rows = []
     for index in indices:
-        ids, mask, lengths = dataset[index]
+        item: Row | Pair = dataset[index]
+        parts = as_rows([item])
+        ids = np.concatenate([row.ids[: row.lengths.sum()] for row in parts])
+        mask = np.concatenate([row.loss_mask[: row.lengths.sum()] for row in parts])
         if ids.max() >= tokenizer.vocab_size:
             raise TokenmillError(f"Row {index} has ids that are no tokens. Run tokenmill verify.")
         tokens = zip(
             ids.tolist(), spelling.spell(ids.astype(np.uint32)), mask.tolist(), strict=True
         )
-        pieces = [
-            ShownPiece(*piece, _as_text([next(tokens) for _ in range(piece.length)], controls))
-            for piece in dataset.pieces(index)
-        ]
-        rows.append(ShownRow(index, int(mask.sum()), len(ids) - int(lengths.sum()), pieces))
+        pieces = [ShownPiece(*piece, []) for piece in dataset.pieces(index)]
+        shown = ShownRow(index, int(mask.sum()), len(parts) * dataset.seq_len - len(ids), pieces)
+        if isinstance(item, Pair):
+            file, line, shown.prompt_length = pieces[0].file, pieces[0].line, item.prompt_length
+            shown.pieces = [
+                ShownPiece(file, line, 0, int(row.lengths[0]), int(row.lengths[0]), [], side)
+                for row, side in zip(parts, ("chosen", "rejected"), strict=True)
+            ]
+        for piece in shown.pieces:
+            piece.tokens = _as_text([next(tokens) for _ in range(piece.length)], controls)
+        rows.append(shown)
     return rows
 
 

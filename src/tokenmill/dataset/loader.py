@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.core.permutation import derive_key, permute
-from tokenmill.dataset.reader import Dataset, Row
+from tokenmill.dataset.reader import Dataset, Pair, Row
 
 IGNORED_LABEL = -100
 _POSITIONS_AT_ONCE = 4096
@@ -33,7 +33,15 @@ class Batch(NamedTuple):
     max_length: int
 
 
-def collate(rows: Sequence[Row]) -> Batch:
+def as_rows(items: Sequence[Row | Pair]) -> list[Row]:
+    """Of pairs, all the chosen rows and then all the rejected, as preference losses take them."""
+    pairs = [item for item in items if isinstance(item, Pair)]
+    rows = [item for item in items if not isinstance(item, Pair)]
+    return [*rows, *(pair.chosen for pair in pairs), *(pair.rejected for pair in pairs)]
+
+
+def collate(items: Sequence[Row | Pair]) -> Batch:
+    rows = as_rows(items)
     seq_len = len(rows[0].ids)
     # One block, which the allocator then reuses; three would be handed back to the system.
     input_ids, labels, position_ids = np.empty((3, len(rows), seq_len), np.int64)
@@ -59,7 +67,8 @@ class Loader:
     >>> batch = next(loader)  # 16 rows: the first half of the global batch
     >>> state = loader.state_dict()
 
-    Epochs follow each other without a gap, so a batch may span two, and no row is dropped.
+    Epochs follow each other without a gap, so a batch may span two, and no row is dropped. Of a
+    preference dataset, a batch has the chosen rows of its pairs, and then the rejected.
 
     Args:
         dataset: What `open_dataset` returned.

@@ -17,7 +17,8 @@ from tokenmill.core.hashing import FileInfo
 from tokenmill.dataset.tables import shard_file, shard_suffixes
 
 FORMAT = "tokenmill"
-FORMAT_VERSION = 1
+# The latest. Only datasets of pairs have it, so that earlier releases still open all others.
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 TOKENIZER_FOLDER = "tokenizer"
@@ -56,6 +57,7 @@ class StoredReading(msgspec.Struct, frozen=True):
     columns: tuple[str, ...] | None
     limit: int | None
     huge_document: int
+    where: str | None = None
 
 
 class StoredPart(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -67,6 +69,8 @@ class StoredPart(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class StoredCounts(msgspec.Struct):
+    """`rejected` counts the lines of the listing, which has those that were left out too."""
+
     read: int
     kept: int
     rejected: int
@@ -78,6 +82,21 @@ class StoredEngine(msgspec.Struct):
     text_bytes: int
     checked_bytes: int
     fault: str | None
+
+
+class StoredUnread(msgspec.Struct):
+    name: str
+    records: int
+    file: str
+    line: int
+    may_matter: bool
+
+
+class StoredFields(msgspec.Struct):
+    shapes: dict[str, int] = {}
+    used: dict[str, int] = {}
+    unread: list[StoredUnread] = []
+    renamed: list[str] = []
 
 
 class Origin(msgspec.Struct):
@@ -97,9 +116,11 @@ class ShardInfo(msgspec.Struct):
     documents: int
     tokens: int
     masked: bool
+    paired: bool = False
 
     def files(self, number: int) -> list[str]:
-        return [shard_file(number, suffix) for suffix in shard_suffixes(masked=self.masked)]
+        suffixes = shard_suffixes(masked=self.masked, paired=self.paired)
+        return [shard_file(number, suffix) for suffix in suffixes]
 
 
 class SplitInfo(msgspec.Struct):
@@ -128,7 +149,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     """`receipts` let a rebuild reuse shards. They are no part of the format, and may be ignored."""
 
     format: str = FORMAT
-    version: int = FORMAT_VERSION
+    version: int = 1
     job: StoredJob
     seq_len: int
     pack: str
@@ -141,6 +162,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     records: StoredCounts
     engine: StoredEngine
     counters: dict[str, int]
+    fields: StoredFields = msgspec.field(default_factory=StoredFields)
     splits: dict[str, SplitInfo] = {}
     sources: list[SourceShare] = []
     origins: list[Origin]
@@ -153,6 +175,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     def masked(self) -> bool:
         return any(shard.masked for shard in self.shards)
 
+    @property
+    def paired(self) -> bool:
+        """Whether each document is a chosen and a rejected answer, each after the prompt."""
+        return any(shard.paired for shard in self.shards)
+
+    @property
+    def row_tokens(self) -> int:
+        """The most tokens that the spans of one row may hold. A pair has a row's worth a side."""
+        return self.seq_len * (1 + self.paired)
+
 
 def _checksum(fields: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(
@@ -161,6 +193,7 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    manifest.version = FORMAT_VERSION if manifest.paired else 1
     manifest.checksum = _checksum(json.loads(msgspec.json.encode(manifest)))
     write_atomically(folder / MANIFEST_FILE, msgspec.json.format(msgspec.json.encode(manifest)))
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.dataset.manifest import MANIFEST_FILE, SPLITS, TOKENIZER_FOLDER, read_manifest
 from tokenmill.dataset.mapping import MappedFiles, map_table
-from tokenmill.dataset.tables import DOCUMENT, ROW_END, SPAN, Table, read_chunks, shard_file
+from tokenmill.dataset.tables import DOCUMENT, PAIR, ROW_END, SPAN, Table, read_chunks, shard_file
 from tokenmill.runner.job import JobInput
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.habits import as_trained
@@ -28,6 +28,14 @@ class Row(NamedTuple):
     ids: NDArray[np.int64]
     loss_mask: NDArray[np.bool_]
     lengths: NDArray[np.int64]
+
+
+class Pair(NamedTuple):
+    """A prompt with each of two answers. The first `prompt_length` ids are the same in both."""
+
+    chosen: Row
+    rejected: Row
+    prompt_length: int
 
 
 class Document(NamedTuple):
@@ -66,7 +74,7 @@ class Dataset:
         self._mapped = MappedFiles(self._map)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.folder, self.split, self.manifest.checksum)
+        return type(self), (self.folder, self.split, self.manifest.checksum)
 
     def require_whole(self, *, read: bool = True) -> None:
         """Check the size of every file, and with `read` its checksum too."""
@@ -111,7 +119,9 @@ class Dataset:
         return self.folder / name
 
     def _map(self, shard: int, suffix: str) -> Table:
-        dtype = {"ids": self.manifest.dtype, "mask": np.bool_, "docs": DOCUMENT}[suffix]
+        dtype = {"ids": self.manifest.dtype, "mask": np.bool_, "docs": DOCUMENT, "pairs": PAIR}[
+            suffix
+        ]
         return map_table(self._unchanged(shard_file(shard, suffix)), dtype)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
@@ -172,14 +182,46 @@ class Dataset:
                 yield Document(self._mapped[shard, "ids"][source], mask)
 
 
+class PairDataset(Dataset):
+    """One split of a preference dataset: a sequence of pairs."""
+
+    def __getitem__(self, index: SupportsIndex) -> Pair:  # type: ignore[override]
+        [(start, length, shard, document, _)] = self._spans_of(index).tolist()
+        chosen, prompt = self._mapped[shard, "pairs"][document].tolist()
+        sides = (start, chosen), (start + chosen, length - chosen)
+        return Pair(self._side(shard, *sides[0]), self._side(shard, *sides[1]), prompt)
+
+    def _side(self, shard: int, start: int, length: int) -> Row:
+        ids = np.full(self.seq_len, self.manifest.pad_id, np.int64)
+        mask = np.zeros(self.seq_len, np.bool_)
+        ids[:length] = self._mapped[shard, "ids"][start : start + length]
+        mask[:length] = self._mapped[shard, "mask"][start : start + length]
+        return Row(ids, mask, np.array([length], np.int64))
+
+    def longest_side(self) -> int:
+        longest = 0
+        for spans in self.document_spans():
+            for shard in np.unique(spans["shard"]).tolist():
+                own = spans[spans["shard"] == shard]
+                chosen = self._mapped[shard, "pairs"]["chosen"][own["document"]]
+                longest = max(longest, int(np.maximum(chosen, own["length"] - chosen).max()))
+        return longest
+
+    def documents(self) -> Iterator[Document]:
+        raise TokenmillError(f"{self.folder} holds pairs. Read each one's `chosen` and `rejected`.")
+
+
 def open_dataset(path: str | Path, split: str = "train") -> Dataset:
     """Open one split of a dataset, as a memory-mapped sequence of rows.
 
     >>> row = open_dataset("out")[0]
     >>> row.ids, row.loss_mask, row.lengths
 
+    The items of a preference dataset are pairs, with a row as `chosen` and one as `rejected`.
+
     Args:
         path: The dataset's folder.
         split: `train` or `val`.
     """
-    return Dataset(Path(path), split)
+    dataset = Dataset(Path(path), split)
+    return PairDataset(Path(path), split) if dataset.manifest.paired else dataset

@@ -47,6 +47,7 @@ class _InputOptions(msgspec.Struct):
     encoding: str | None
     limit: int | None
     engine: str
+    where: str | None
 
 
 def tokenizing_job(
@@ -57,7 +58,9 @@ def tokenizing_job(
     *options: object,
 ) -> Job:
     """The identity of such a job. `options` are structs of its function's other parameters."""
-    read = _InputOptions(reading.separator, reading.encoding, reading.limit, tokenizer.engine)
+    read = _InputOptions(
+        reading.separator, reading.encoding, reading.limit, tokenizer.engine, reading.where
+    )
     return Job.of(command, *options, read, tokenizer=tokenizer.content_hash, inputs=files)
 
 
@@ -107,7 +110,7 @@ class _ShardBody(Generic[Made]):
         rejected_in: dict[str, int] = {}
 
         def note(rejection: Rejection) -> None:
-            if self._strict:
+            if self._strict and not rejection.left_out:
                 raise RunEnded(rejection, True)
             rejected_in[rejection.file] = places[rejection.file]
             listing.write(msgspec.json.encode(rejection) + b"\n")

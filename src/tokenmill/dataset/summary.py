@@ -6,7 +6,8 @@ import msgspec
 
 from tokenmill.core.progress import warn
 from tokenmill.core.table import reuse_note, table
-from tokenmill.dataset.conversion import live_counts, live_engine
+from tokenmill.dataset.conversion import live_counts, live_engine, live_fields
+from tokenmill.dataset.fields import FieldReport
 from tokenmill.dataset.manifest import Manifest, SourceShare, SplitInfo
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import engine_lines
@@ -17,7 +18,8 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
 
     `checked_share` is the share of the text's bytes that the reference engine encoded. `counters`
     has the job's own findings, such as unknown tokens. `reused` says that the dataset was already
-    finished, and `resumed_shards` how many of its shards an earlier run had done.
+    finished, and `resumed_shards` how many of its shards an earlier run had done. `fields` accounts
+    for the records' fields, and `paired` says that each document is a preference pair.
     """
 
     output: str
@@ -35,17 +37,39 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
     sources: list[SourceShare]
     reused: bool = False
     resumed_shards: int = 0
+    fields: FieldReport = msgspec.field(default_factory=FieldReport)
+    paired: bool = False
 
     def split_table(self) -> list[tuple[object, ...]]:
         splits = [
             (name, split.documents, split.tokens, split.trained_tokens, split.rows, padding)
             for name, split in sorted(self.splits.items())
-            for padding in [f"{split.padding / max(split.rows * self.seq_len, 1):.2%}"]
+            for padding in [f"{split.padding / max(split.tokens + split.padding, 1):.2%}"]
         ]
-        return [("split", "documents", "tokens", "trained", "rows", "padding"), *splits]
+        return [
+            (
+                "split",
+                "pairs" if self.paired else "documents",
+                "tokens",
+                "trained",
+                "rows",
+                "padding",
+            ),
+            *splits,
+        ]
 
     def findings(self) -> list[str]:
-        return [f"{name.replace('_', ' ')}: {n:,}" for name, n in self.counters.items() if n]
+        counters, found = dict(self.counters), []
+        counters.pop("chats", None)  # the shapes say as much
+        if pairs := counters.pop("pairs", 0):
+            chosen, rejected = (
+                counters.pop(f"longer_{side}", 0) for side in ("chosen", "rejected")
+            )
+            found.append(
+                f"the chosen answer is the longer in {chosen:,} of {pairs:,} pairs "
+                f"({chosen / pairs:.1%}), the rejected in {rejected:,}"
+            )
+        return found + [f"{name.replace('_', ' ')}: {n:,}" for name, n in counters.items() if n]
 
     def describe(self) -> str:
         lines = [
@@ -55,6 +79,7 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
             *engine_lines(self.engine, self.checked_share, self.engine_fault),
             f"Records    {self.records.describe()}",
             *(f"           {finding}" for finding in self.findings()),
+            *(f"{heading:<11}{text}" for heading, text in self.fields.lines()),
             "",
             table(self.split_table()),
         ]
@@ -87,6 +112,8 @@ def summarise(
         sources=manifest.sources,
         reused=reused,
         resumed_shards=resumed_shards,
+        fields=live_fields(manifest.fields),
+        paired=manifest.paired,
     )
 
 

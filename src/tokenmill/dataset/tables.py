@@ -26,6 +26,8 @@ DOCUMENT = np.dtype(
 SPAN = np.dtype(
     [("start", "<u8"), ("length", "<u4"), ("shard", "<u4"), ("document", "<u4"), ("copy", "<u4")]
 )
+# One entry for each document that is a pair: the lengths of its first side and of the prompt.
+PAIR = np.dtype([("chosen", "<u4"), ("prompt", "<u4")])
 ROW_END = np.dtype("<u8")
 CHUNK = 2**17
 
@@ -38,8 +40,8 @@ def shard_file(shard: int, suffix: str) -> str:
     return f"shards/{shard:05d}.{suffix}"
 
 
-def shard_suffixes(*, masked: bool) -> tuple[str, ...]:
-    return ("ids", "docs", "mask") if masked else ("ids", "docs")
+def shard_suffixes(*, masked: bool, paired: bool) -> tuple[str, ...]:
+    return ("ids", "docs", *["mask"] * masked, *["pairs"] * paired)
 
 
 def raw(table: Table) -> memoryview:

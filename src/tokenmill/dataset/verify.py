@@ -33,7 +33,11 @@ from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE, find_tokeni
 from tokenmill.tokenizer.folder import settle
 
 # By name, since these packages build on this one.
-_ENCODER_OPTIONS = {"pretrain": "text.encoder:TextOptions", "sft": "chat.encoder:ChatOptions"}
+_ENCODER_OPTIONS = {
+    "pretrain": "text.encoder:TextOptions",
+    "sft": "chat.encoder:ChatOptions",
+    "preference": "chat.pair_encoder:PairOptions",
+}
 _MOST_NAMED = 10
 
 
@@ -106,7 +110,7 @@ def _miscounts(folder: Path, manifest: Manifest) -> list[str]:
                 lengths = np.fromfile(spans, SPAN, int(ends[-1]) - first)["length"]
                 fill = np.diff(lengths.cumsum(dtype=np.int64)[ends - first - 1], prepend=0)
                 rows, first = rows + len(ends), int(ends[-1])
-                fits &= bool(fill.max() <= manifest.seq_len)
+                fits &= bool(fill.max() <= manifest.row_tokens)
         agrees[f"{split}.rows"] = fits and rows == info.rows
     return [f"{folder / name} disagrees with the manifest" for name, ok in agrees.items() if not ok]
 
@@ -171,6 +175,12 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
                             f"tokenmill read only part of that folder, and {'; '.join(reasons)}. "
                             "Build the dataset again with --overwrite."
                         )
+                    if job.command == "sft" and job.revision == 0:
+                        raise TokenmillError(
+                            f"{dataset.folder} differs from what its input gives now{where}: an "
+                            "earlier tokenmill passed over some fields, flags and shapes of "
+                            "records. Build the dataset again with --overwrite."
+                        )
                     raise TokenmillError(
                         f"{dataset.folder / shard_file(number, 'ids')} does not have the "
                         f"reference's ids{where}. "
@@ -202,6 +212,11 @@ def _served_tokenizer(dataset: Dataset, origin: Origin) -> tuple[Tokenizer, list
 def _find_again(file: StoredInput) -> InputFile:
     """Where it was, or under the name that was typed, in case its folder has moved."""
     stored = InputFile(file.name, file.location, file.size, file.version)
+    if stored.is_one_shot:
+        raise TokenmillError(
+            f"--retokenize reads the input again, and {file.name} came from a pipe, a Python "
+            "object or a signed URL. Verify without it."
+        )
     if stored.is_remote:
         found = find_files(file.location)
     else:

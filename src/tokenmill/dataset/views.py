@@ -1,16 +1,20 @@
 """What `inspect` found, in the terminal, or as a page."""
 
 import re
-from itertools import groupby
+import shutil
+import unicodedata
+from collections.abc import Iterator
+from itertools import groupby, takewhile, zip_longest
 
 from tokenmill.core.page import Html, bar_chart, coloured_tokens, html_table, page, tag
 from tokenmill.core.progress import Styled, printable
 from tokenmill.core.table import table
-from tokenmill.dataset.inspection import Inspection, LengthBin, ShownPiece, ShownRow
+from tokenmill.dataset.inspection import Inspection, LengthBin, ShownPiece, ShownRow, ShownToken
 
 _LONGEST_BAR = 40
 _OPEN, _CLOSE = "⟦", "⟧"
 _MISLEADING = re.compile(f"[{_OPEN}{_CLOSE}\u2028\u2029]")
+_NOT_KEPT = {False: "Rejected", True: "Left out"}
 
 
 def overview(inspection: Inspection) -> str:
@@ -21,12 +25,16 @@ def overview(inspection: Inspection) -> str:
         bars = ["", *("█" * -(-each.documents * _LONGEST_BAR // tallest) for each in bins)]
         lines += ["", f"Document lengths in {inspection.split}"]
         lines += [f"{a}  {b}".rstrip() for a, b in zip(counts.split("\n"), bars, strict=True)]
-    if inspection.rejections:
-        lines += ["", "Rejected, for example"]
-        lines += [_one_line(str(rejection)) for rejection in inspection.rejections]
+    for left_out, title in _NOT_KEPT.items():
+        if examples := _examples(inspection, left_out):
+            lines += ["", f"{title}, for example", *map(_one_line, examples)]
     if inspection.html:
         lines += ["", f"Wrote {inspection.html}"]
     return "\n".join(lines)
+
+
+def _examples(inspection: Inspection, left_out: bool) -> list[str]:
+    return [str(each) for each in inspection.rejections if bool(each.left_out) == left_out]
 
 
 def row_text(inspection: Inspection, *, colour: bool) -> str:
@@ -34,20 +42,62 @@ def row_text(inspection: Inspection, *, colour: bool) -> str:
     [row] = inspection.rows
     legend = _paint("trained", True, False) if colour else f"{_OPEN}trained{_CLOSE}"
     lines = [f"{_row_title(row, inspection.split)}. Key: {legend}"]
+    if row.prompt_length is not None:
+        return Styled("\n".join([*lines, "", *_pair_lines(row, colour)]))
     for piece in row.pieces:
-        text = ""
-        for (trained, control), run in groupby(
-            piece.tokens, lambda token: (token.trained, token.control and colour)
-        ):
-            words = printable("".join(token.text for token in run))
-            words = _MISLEADING.sub(lambda found: ascii(found[0])[1:-1], words)
-            if colour:
-                parts = words.replace("\n", "↵\n").split("\n")
-                text += "\n".join(_paint(part, trained, control) for part in parts)
-            else:
-                text += f"{_OPEN}{words}{_CLOSE}" if trained else words
+        text = "".join(
+            "\n".join(_paint(part, *style) for part in words.split("\n")) if colour else words
+            for words, *style in _runs(piece.tokens, colour)
+        )
         lines += ["", _one_line(_piece_title(piece)), *(f"│ {line}" for line in text.split("\n"))]
     return Styled("\n".join(lines))
+
+
+def _runs(tokens: list[ShownToken], colour: bool) -> Iterator[tuple[str, bool, bool]]:
+    """Printable stretches of one style: the text, if it is trained, if it is a control token."""
+    for (trained, control), run in groupby(tokens, lambda t: (t.trained, t.control and colour)):
+        words = printable("".join(token.text for token in run))
+        words = _MISLEADING.sub(lambda found: ascii(found[0])[1:-1], words)
+        if colour:
+            words = words.replace("\n", "↵\n")
+        yield f"{_OPEN}{words}{_CLOSE}" if trained and not colour else words, trained, control
+
+
+def _prompt_and_answers(row: ShownRow) -> tuple[list[ShownToken], ...]:
+    chosen, rejected = (piece.tokens for piece in row.pieces)
+    shared = sum(1 for _ in takewhile(lambda token: not token.trained, chosen))
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _pair_lines(row: ShownRow, colour: bool) -> list[str]:
+    """The prompt once, and under it the two answers side by side."""
+    prompt, *answers = _prompt_and_answers(row)
+    width = max(shutil.get_terminal_size().columns // 2 - 3, 20)
+    columns = zip_longest(
+        *(_wrapped(side, width, colour) for side in answers), fillvalue=" " * width
+    )
+    return [
+        _one_line(f"{row.pieces[0].file}, line {row.pieces[0].line}"),
+        *(f"│ {line}".rstrip() for line in _wrapped(prompt, 2 * width + 3, colour)),
+        f"{'Chosen':<{width + 3}}Rejected",
+        *(f"│ {left} │ {right}".rstrip() for left, right in columns),
+    ]
+
+
+def _wrapped(tokens: list[ShownToken], width: int, colour: bool) -> list[str]:
+    """Lines of exactly `width` columns, broken after a space where there is one."""
+    lines, room = [""], width
+    for words, *style in _runs(tokens, colour):
+        for word in re.findall(rf"\n|\S{{1,{width // 2 - 1}}} ?|.", words.replace("\t", "    ")):
+            size = sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in word)
+            if word == "\n" or size > room:
+                lines[-1] += " " * room
+                lines, room = [*lines, ""], width
+            if word != "\n":
+                lines[-1] += _paint(word, *style) if colour else word
+                room -= size
+    lines[-1] += " " * room
+    return lines
 
 
 def _paint(text: str, trained: bool, control: bool) -> str:
@@ -65,6 +115,12 @@ def _span(lengths: LengthBin) -> str:
 
 def _row_title(row: ShownRow, split: str) -> str:
     tokens = sum(piece.length for piece in row.pieces)
+    if row.prompt_length is not None:
+        chosen, rejected = (piece.length - row.prompt_length for piece in row.pieces)
+        return (
+            f"Pair {row.index} of {split}: a prompt of {row.prompt_length:,} tokens, then "
+            f"{chosen:,} chosen and {rejected:,} rejected"
+        )
     return (
         f"Row {row.index} of {split}: {tokens:,} tokens in {len(row.pieces):,} piece(s), "
         f"{row.trained_tokens:,} trained, then {row.padding:,} of padding"
@@ -103,24 +159,37 @@ def dataset_page(inspection: Inspection) -> Html:
         chart = bar_chart([*uses, ("padding", counts.padding)], x_label="use", y_label="tokens")
         plots.append(tag("div", tag("h2", "What the rows hold"), chart))
     body.append(tag("div", *plots, class_="columns"))
-    if reasons := summary.records.reasons:
-        body += [
-            tag("h2", "Rejected records"),
-            html_table([("reason", "records"), *reasons.items()]),
-        ]
-        examples = tag("ul", *(tag("li", str(each)) for each in inspection.rejections))
-        body.append(tag("details", tag("summary", "The first few of each"), examples))
+    if fields := summary.fields.lines():
+        items = (tag("li", f"{heading or 'Unread'}: {text}") for heading, text in fields)
+        body += [tag("h2", "Fields"), tag("ul", *items)]
+    for left_out, title in _NOT_KEPT.items():
+        if reasons := summary.records.by_reason(left_out=left_out):
+            examples = tag("ul", *(tag("li", each) for each in _examples(inspection, left_out)))
+            body += [
+                tag("h2", f"{title} records"),
+                html_table([("reason", "records"), *reasons.items()]),
+                tag("details", tag("summary", "The first few of each"), examples),
+            ]
     if inspection.rows:
         key = coloured_tokens([" trained ", " not trained "], styles=["marked", "muted"])
         body += [tag("h2", "Sample rows"), key]
     for row in inspection.rows:
         body.append(tag("h3", _row_title(row, inspection.split)))
-        for piece in row.pieces:
-            tokens = coloured_tokens(
-                [token.text for token in piece.tokens],
-                styles=["marked" if token.trained else "muted" for token in piece.tokens],
-                titles=[" ".join(map(str, token.ids)) for token in piece.tokens],
-            )
-            body.append(tag("p", tag("small", _piece_title(piece)), style="margin: .6rem 0 0"))
-            body.append(tokens)
+        if row.prompt_length is None:
+            for piece in row.pieces:
+                body += _passage(_piece_title(piece), piece.tokens)
+        else:
+            prompt, chosen, rejected = _prompt_and_answers(row)
+            body += _passage(f"{row.pieces[0].file}, line {row.pieces[0].line}", prompt)
+            sides = _passage("Chosen", chosen), _passage("Rejected", rejected)
+            body.append(tag("div", *(tag("div", *side) for side in sides), class_="columns"))
     return page(f"Dataset {summary.output}", *body)
+
+
+def _passage(title: str, tokens: list[ShownToken]) -> list[Html]:
+    shown = coloured_tokens(
+        [token.text for token in tokens],
+        styles=["marked" if token.trained else "muted" for token in tokens],
+        titles=[" ".join(map(str, token.ids)) for token in tokens],
+    )
+    return [tag("p", tag("small", title), style="margin: .6rem 0 0"), shown]

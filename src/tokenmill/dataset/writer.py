@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.dataset.tables import DOCUMENT, raw, shard_suffixes
+from tokenmill.dataset.tables import DOCUMENT, Table, raw, shard_suffixes
 from tokenmill.runner.receipts import TaskFiles
 from tokenmill.sources.records import Record
 
@@ -17,6 +17,7 @@ class Documents(msgspec.Struct):
     `records[i]` is its record; a record may give several documents, next to each other.
     `contents[i]` and `groups[i]` are 16-byte hashes: records with equal contents are duplicates,
     and those with equal groups stay in one split. Without a `mask`, every token trains.
+    `pairs` has an entry for each document, if they are pairs.
     """
 
     ids: NDArray[np.uint32]
@@ -25,18 +26,20 @@ class Documents(msgspec.Struct):
     contents: list[bytes]
     groups: list[bytes]
     mask: NDArray[np.bool_] | None = None
+    pairs: Table | None = None
 
 
 class ShardWriter(ExitStack):
     """Open for the block that uses it. `documents` and `tokens` count what has been added."""
 
-    def __init__(self, files: TaskFiles, dtype: str, *, masked: bool) -> None:
+    def __init__(self, files: TaskFiles, dtype: str, *, masked: bool, paired: bool) -> None:
         super().__init__()
         self.documents = self.tokens = 0
+        self._last: tuple[Record | None, int] = None, 0
         self._dtype = np.dtype(dtype).newbyteorder("<")
         self._out = {
             suffix: self.enter_context(files.create(suffix))
-            for suffix in shard_suffixes(masked=masked)
+            for suffix in shard_suffixes(masked=masked, paired=paired)
         }
 
     def add(self, batch: Documents) -> None:
@@ -53,6 +56,11 @@ class ShardWriter(ExitStack):
         index = np.arange(len(table))
         is_first = np.append(True, identities[1:] != identities[:-1])
         table["sample"] = index - np.maximum.accumulate(index * is_first)
+        if batch.records[0] is self._last[0]:  # its documents began in the batch before
+            table["sample"][identities == identities[0]] += self._last[1] + 1
+        self._last = batch.records[-1], int(table["sample"][-1])
+        if batch.pairs is not None:
+            self._out["pairs"].write(raw(batch.pairs))
         if batch.mask is not None:
             table["trained"] = np.diff(np.append(0, batch.mask.cumsum())[batch.offsets])
             self._out["mask"].write(raw(batch.mask))

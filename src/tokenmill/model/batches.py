@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import TokenmillError, require_extra, require_range
-from tokenmill.dataset.loader import Loader, collate
-from tokenmill.dataset.reader import Row, open_dataset
+from tokenmill.dataset.loader import Loader, as_rows, collate
+from tokenmill.dataset.reader import Pair, Row, open_dataset
 
 
 class TorchDataset:
@@ -62,7 +62,8 @@ class TorchDataset:
 class Collator:
     """Turns rows into a transformers model's arguments, with each document kept to itself.
 
-    That takes positions that restart, no `attention_mask`, and no cache.
+    That takes positions that restart, no `attention_mask`, and no cache. Pairs give all their
+    chosen rows, and then all the rejected.
 
     Args:
         flash_attention: Flatten the batch, and give the documents' bounds, as flash attention
@@ -71,7 +72,7 @@ class Collator:
 
     flash_attention: bool = False
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Row | Pair]) -> dict[str, Any]:
         require_extra("train", "torch")
         import torch
 
@@ -85,7 +86,7 @@ class Collator:
             arguments |= dict.fromkeys(("max_length_q", "max_length_k"), int(batch.max_length))
         else:
             # Columns that are padding in every row would only cost time.
-            width = max(int(sum(row.lengths)) for row in rows)
+            width = max(int(sum(row.lengths)) for row in as_rows(rows))
             arrays = {name: array[:, :width] for name, array in arrays.items()}
         for name, array in arrays.items():
             arguments[name] = torch.tensor(array, dtype=torch.int64).contiguous()

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_range
-from tokenmill.core.options import Flag, Separator, select
+from tokenmill.core.options import Flag, Separator, Where, select
 from tokenmill.core.progress import progress, warn
 from tokenmill.model import loading
 from tokenmill.model.merging import load_for_inference
@@ -45,6 +45,7 @@ def evaluate(
     precision: loading.Precision = "auto",
     field: str | None = None,
     separator: Separator = None,
+    where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
@@ -63,6 +64,7 @@ def evaluate(
         precision: `auto` is bf16 on a GPU that has it, else fp32.
         field: The field with the text. Default: text, content or the assembly.
         separator: Divide plain text files into documents at this text.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         strict: Stop at the first bad record.
         max_rejected: Fail when more than 20 records and more than this share are rejected.
@@ -71,7 +73,7 @@ def evaluate(
     require_range("--seq-len", seq_len, 2)
     if limit is not None:
         require_range("--limit", limit, 1)
-    corpus = Corpus(on, select(CorpusOptions, locals()))
+    corpus = Corpus(on, select(CorpusOptions, locals()), evaluation=True)
     texts = list(islice(corpus.texts(fields=("text", "content", "asm")), limit))
     network, tokenizer = load_for_inference(model, precision)
     width = min(seq_len, loading.context_length(network) or seq_len)

@@ -131,6 +131,11 @@ def train(
     require_extra("train", "matplotlib")
     require_range("--save-every", save_every, 1)
     training, validation = TorchDataset(dataset), TorchDataset(dataset, "val", val_rows)
+    if training.rows.manifest.paired:
+        raise TokenmillError(
+            f"{dataset} holds preference pairs, and this would train the rejected answers too. "
+            "Export it to a DPO trainer, or build the chosen answers with `tokenmill sft --chosen`."
+        )
     if not len(training):
         raise TokenmillError(f"{dataset} has no training rows. Rebuild it with a smaller --val.")
     used = training.rows.load_tokenizer()

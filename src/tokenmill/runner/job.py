@@ -16,6 +16,7 @@ from tokenmill.core.options import flag_of
 REVISIONS = {
     "pretrain": 2,
     "sft": 2,
+    "preference": 0,
     "split": 2,
     "repack": 1,
     "mix": 2,

@@ -25,6 +25,7 @@ class CorpusOptions(msgspec.Struct, frozen=True):
     encoding: str | None = None
     strict: bool = False
     max_rejected: float = 0.1
+    where: str | None = None
 
     def for_other_text(self) -> "CorpusOptions":
         """The same rules for a second input, which has a layout of its own."""
@@ -48,7 +49,9 @@ class Corpus:
     ) -> None:
         options = options or CorpusOptions()
         self._field = options.field
-        self._options = ReadOptions(options.field or "text", options.separator, options.encoding)
+        self._options = ReadOptions(
+            options.field or "text", options.separator, options.encoding, where=options.where
+        )
         self._spool = Spool(reading=self._options)
         self.files = find_files(inputs, output, self._spool, evaluation=evaluation)
         self.locations = [file.location for file in self.files]
@@ -68,7 +71,7 @@ class Corpus:
         strict, examples = self._rules.strict, dict[str, Rejection]()
 
         def note(rejection: Rejection) -> None:  # no method, since a cycle would keep the spool
-            if strict:
+            if strict and not rejection.left_out:
                 raise strict_error(rejection)
             examples.setdefault(rejection.reason, rejection)
 

@@ -1,10 +1,14 @@
 """How input is read, and the limits on a record."""
 
 import re
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from tokenmill.core.errors import RecordError, TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.sources.expressions import Condition
 
 LARGEST_RECORD = 512 * 2**20
 DEEPEST_NESTING = 200
@@ -31,8 +35,13 @@ class ReadOptions(msgspec.Struct, frozen=True):
     columns: tuple[str, ...] | None = None
     limit: int | None = None
     huge_document: int = HUGE_DOCUMENT
+    where: str | None = None
 
     def __post_init__(self) -> None:
+        if (condition := self.condition()) and self.columns is not None:
+            names = condition.names
+            columns = None if names is None else tuple(dict.fromkeys([*self.columns, *names]))
+            msgspec.structs.force_setattr(self, "columns", columns)
         if self.separator == "":
             raise TokenmillError("--separator is empty. Give the text that divides documents.")
         if self.separator and re.search("[\ud800-\udfff]", self.separator):
@@ -45,6 +54,14 @@ class ReadOptions(msgspec.Struct, frozen=True):
             raise TokenmillError(
                 f"--encoding {self.encoding} is unknown. Try a name such as gb18030 or latin-1."
             ) from None
+
+    def condition(self) -> "Condition | None":
+        """What a record must meet to be kept, if anything."""
+        if self.where is None:
+            return None
+        from tokenmill.sources.expressions import Condition
+
+        return Condition(self.where)
 
     def is_known_field(self, name: str) -> bool:
         """Whether it is a usual field of a record, or one that was asked for."""

@@ -10,7 +10,7 @@ from tokenmill.sources.formats.format import CanCut
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions, UnreadableRest
 from tokenmill.sources.plan import Shard
-from tokenmill.sources.records import Record, RecordCounts, Rejection
+from tokenmill.sources.records import FILTERED, Record, RecordCounts, Rejection
 
 _BATCH_BYTES = 2**20
 _BATCH_RECORDS = 4096
@@ -44,6 +44,7 @@ class ShardReader:
         self._shard, self.files, self._options = shard, files, options
         self._on_rejection, self._advance, self._can_cut = on_rejection, advance, can_cut
         self._rejected: list[tuple[Record, RecordError]] = []
+        self.condition = options.condition()
         self.counts = RecordCounts()
         self.lines = 0
 
@@ -70,6 +71,11 @@ class ShardReader:
         self.counts.read += len(batch)
         self.counts.kept += len(batch)
         for record in batch:
+            if self.condition and not record.error:
+                try:
+                    record.error = None if self.condition.holds(record) else RecordError(FILTERED)
+                except RecordError as fault:
+                    record.error = fault
             if record.error:
                 self.reject(record, record.error)
         if readable := [record for record in batch if not record.error]:

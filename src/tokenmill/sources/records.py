@@ -1,7 +1,8 @@
 """Records, and the accounts kept of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,15 @@ import xxhash
 from tokenmill.core.errors import RecordError, TokenmillError
 
 TEXT_FIELDS = ("text", "content")
+
+# The reasons for which a sound record is not kept, because the user or the data asks for that.
+DUPLICATE = "duplicate"
+FILTERED = "not selected by --where"
+EXCLUDED = "in a test set"
+LABELLED_BAD = "labelled bad"
+NO_TURN_FLAGGED = "every turn is flagged as not to train"
+EQUAL_ANSWERS = "equal answers"
+LEFT_OUT = frozenset((DUPLICATE, FILTERED, EXCLUDED, LABELLED_BAD, NO_TURN_FLAGGED, EQUAL_ANSWERS))
 
 
 class Record(msgspec.Struct, gc=False):
@@ -38,6 +48,10 @@ class Record(msgspec.Struct, gc=False):
         folded = name.casefold()
         return next((key for key in self.fields if key.strip().casefold() == folded), None)
 
+    def value(self, path: str) -> Any:
+        """What a field or a dotted path such as `meta.urls.0` holds; None if there is nothing."""
+        return _follow(self.fields, path)
+
     def text_field(self, names: Iterable[str] = TEXT_FIELDS) -> str:
         """The first of `names` that the record has, if it holds usable text."""
         found = None
@@ -60,31 +74,69 @@ class Record(msgspec.Struct, gc=False):
         return f"fields found: {', '.join(names) or 'none'}"
 
 
+def _follow(value: Any, path: str) -> Any:
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):  # as a CSV cell holds it
+        with suppress(ValueError, RecursionError):
+            value = msgspec.json.decode(value)
+    if isinstance(value, list):
+        value = {str(index): item for index, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return None
+    holder = Record(value, 0)
+    # A name may have dots of its own, so the longest is tried first.
+    for end in range(len(path), 0, -1):
+        if path[end : end + 1] in ("", ".") and (key := holder.find(path[:end])) is not None:
+            return value[key] if end == len(path) else _follow(value[key], path[end + 1 :])
+    return None
+
+
 class Rejection(msgspec.Struct):
-    """A record that was not kept, with its place in the input and the reason."""
+    """A record that was not kept, with its place in the input and the reason.
+
+    `left_out` is set if it has no fault, and the user or the data asked to go without it.
+    """
 
     file: str
     line: int
     reason: str
     detail: str = ""
+    left_out: bool | msgspec.UnsetType = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if self.reason in LEFT_OUT:
+            self.left_out = True
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}: {RecordError(self.reason, self.detail)}"
 
 
 class RecordCounts(msgspec.Struct):
-    """The account of the records: `read` is `kept` plus `rejected`, which `reasons` adds up to."""
+    """The account of the records: `read` is `kept` plus `rejected` plus `left_out`.
+
+    `reasons` adds up to the last two.
+    """
 
     read: int = 0
     kept: int = 0
     rejected: int = 0
     reasons: dict[str, int] = {}
+    left_out: int = 0
 
     def reject(self, reason: str, count: int = 1) -> None:
-        """Move records that were counted as kept to the rejected."""
+        """Move records that were counted as kept to the rejected, or to those left out."""
         self.kept -= count
-        self.rejected += count
+        if reason in LEFT_OUT:
+            self.left_out += count
+        else:
+            self.rejected += count
         self.reasons[reason] = self.reasons.get(reason, 0) + count
+
+    @classmethod
+    def of(cls, read: int, reasons: Mapping[str, int]) -> "RecordCounts":
+        counts = cls(read, read)
+        for reason, count in reasons.items():
+            counts.reject(reason, count)
+        return counts
 
     @classmethod
     def total(cls, parts: Iterable["RecordCounts"]) -> "RecordCounts":
@@ -92,12 +144,22 @@ class RecordCounts(msgspec.Struct):
         for part in parts:
             read += part.read
             reasons.update(part.reasons)
-        return cls(read, read - reasons.total(), reasons.total(), dict(sorted(reasons.items())))
+        return cls.of(read, dict(sorted(reasons.items())))
+
+    def by_reason(self, *, left_out: bool = False) -> dict[str, int]:
+        """The rejected records, or those left out."""
+        return {why: n for why, n in self.reasons.items() if (why in LEFT_OUT) == left_out}
+
+    def tally(self, *, left_out: bool = False) -> str:
+        return ", ".join(f"{n:,} {why}" for why, n in self.by_reason(left_out=left_out).items())
 
     def describe(self) -> str:
         line = f"{self.read:,} read, {self.kept:,} kept, {self.rejected:,} rejected"
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.items())
-        return f"{line} ({reasons})" if reasons else line
+        if self.rejected:
+            line += f" ({self.tally()})"
+        if self.left_out:
+            line += f", {self.left_out:,} left out ({self.tally(left_out=True)})"
+        return line
 
 
 def content_hash(text: str) -> bytes:

@@ -10,7 +10,6 @@ from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.core.progress import warn
 from tokenmill.sources.records import RecordCounts, Rejection
 
-DUPLICATE = "duplicate"
 _ALWAYS_TOLERATED = 20
 _ADVICE = {
     "no text field": "Name the text's field with --field. For chats, use `tokenmill sft`.",
@@ -29,7 +28,7 @@ class RejectionRules(msgspec.Struct, frozen=True):
 
     def stop(self, counts: RecordCounts) -> bool:
         """Whether the rejected records fail the run."""
-        faulty = counts.rejected - counts.reasons.get(DUPLICATE, 0)
+        faulty = counts.rejected
         too_many = faulty > max(_ALWAYS_TOLERATED, self.max_rejected * counts.read)
         return bool(faulty) and (self.strict or too_many or not counts.kept)
 
@@ -44,18 +43,20 @@ class RejectionRules(msgspec.Struct, frozen=True):
 
         `rejections` has at least the first for each reason, in order, and `listing` is their file.
         """
-        reasons = {reason: n for reason, n in counts.reasons.items() if reason != DUPLICATE}
-        rejected = sum(reasons.values())
+        reasons, rejected = counts.by_reason(), counts.rejected
         if not counts.read:
             raise TokenmillError("The input has no records.")
         if not rejected:
+            if not counts.kept:
+                raise TokenmillError(
+                    f"Nothing was kept: every record was left out ({counts.tally(left_out=True)})."
+                )
             return
         if self.strict:
-            raise strict_error(next(iter(rejections)))
+            raise strict_error(next(each for each in rejections if not each.left_out))
         commonest = max(reasons, key=reasons.__getitem__)
         example = next(each for each in rejections if each.reason == commonest)
-        tally = ", ".join(f"{n:,} {reason}" for reason, n in reasons.items())
-        what = f"{rejected:,} of {counts.read:,} records ({tally})."
+        what = f"{rejected:,} of {counts.read:,} records ({counts.tally()})."
         what += f"\nFor example, {str(example).rstrip('.')}."
         if listing:
             what += f"\nAll are listed in {listing}."

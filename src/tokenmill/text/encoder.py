@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError
 from tokenmill.dataset.encoding import Reject
+from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.holdout import group_hash
 from tokenmill.dataset.writer import Documents
-from tokenmill.sources.records import TEXT_FIELDS, Record, content_hash
+from tokenmill.sources.records import Record, content_hash
+from tokenmill.text.fields import TextChoice
 from tokenmill.tokenizer import Encoded, Tokenizer
 from tokenmill.tokenizer.cuts import LONG_TEXT, encode_after
 
@@ -29,11 +31,13 @@ class TextOptions(msgspec.Struct, frozen=True):
     """The parameters of `pretrain` that decide a record's ids."""
 
     masked: ClassVar[bool] = False
+    paired: ClassVar[bool] = False
 
-    field: str | None
+    field: str | list[str] | None
     group_by: str | None
     eos: str
     parse_special: bool
+    text: str | None = None
 
     def new_notes(self) -> TextNotes:
         return TextNotes()
@@ -45,19 +49,19 @@ class TextOptions(msgspec.Struct, frozen=True):
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
         self._tokenizer = tokenizer
-        self._names = [options.field] if options.field else TEXT_FIELDS
+        self._choice = TextChoice(options.field, options.text)
         self._group_by, self._parse_special = options.group_by, options.parse_special
         self._eos = options.eos
         self.eos_id = tokenizer.token_to_id(self._eos)
 
-    def __call__(self, records: list[Record], reject: Reject, notes: TextNotes) -> Documents:
+    def __call__(
+        self, records: list[Record], reject: Reject, notes: TextNotes, fields: FieldTally
+    ) -> list[Documents]:
         kept, texts, contents, groups = [], [], [], []
-        names, group_by = self._names, self._group_by
+        text_of, group_by = self._choice.text, self._group_by
         for record in records:
             try:
-                text = record.fields.get(names[0])
-                if not (text and type(text) is str):
-                    text = record.fields[record.text_field(names)]
+                text = text_of(record)
                 content = content_hash(text)
                 groups.append(group_hash(record, content, group_by))
             except RecordError as error:
@@ -78,7 +82,8 @@ class TextEncoder:
             notes.documents_spelling_eos += sum([self._eos in text for text in texts])
         if (unk_id := self._tokenizer.unk_id) not in (None, self.eos_id):
             notes.unknown_tokens += int(np.count_nonzero(encoded.ids == unk_id))
-        return Documents(encoded.ids, encoded.offsets, kept, contents, groups)
+        self._choice.tally(kept, fields)
+        return [Documents(encoded.ids, encoded.offsets, kept, contents, groups)]
 
 
 def _frame(

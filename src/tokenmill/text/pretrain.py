@@ -1,9 +1,10 @@
 """`tokenmill pretrain`: raw text to shuffled, packed rows."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from tokenmill.core.errors import TokenmillError, require_choice
-from tokenmill.core.options import Flag, OutputFolder, Separator, select
+from tokenmill.core.options import Flag, OutputFolder, Separator, Template, Where, select
 from tokenmill.core.progress import warn
 from tokenmill.dataset.building import DatasetBuild, RowOptions
 from tokenmill.dataset.holdout import PIECE_FIELDS
@@ -12,9 +13,9 @@ from tokenmill.dataset.summary import DatasetSummary
 from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.sources.find import Inputs
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.records import TEXT_FIELDS
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.text.encoder import TextNotes, TextOptions
+from tokenmill.text.fields import TextChoice
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource
 from tokenmill.tokenizer.habits import as_trained, with_bos
@@ -38,7 +39,9 @@ def pretrain(
     bos: Annotated[str | None, Flag("TOKEN|none")] = None,
     eos: Annotated[str | None, Flag("TOKEN")] = None,
     parse_special: bool = False,
-    field: str | None = None,
+    field: Annotated[str | Sequence[str] | None, Flag("PATH")] = None,
+    text: Template = None,
+    where: Where = None,
     separator: Separator = None,
     encoding: str | None = None,
     limit: int | None = None,
@@ -58,21 +61,24 @@ def pretrain(
     >>> summary.splits["train"].tokens
 
     Args:
-        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
-            compressed.
+        inputs: Files, folders, globs, URLs, or - for standard input: text, JSON Lines, JSON,
+            Parquet, Arrow or CSV, bare or compressed.
         tokenizer: A hub name, perhaps with @REVISION; a folder; or one tokenizer file.
         output: The folder to write.
         seq_len: Tokens in a row, exactly. For a block size of 512 (Nano), give 513.
         pack: `concat` cuts rows anywhere; `best-fit` never cuts a document that fits.
         val: The share of documents held out for validation.
         val_seed: The seed of that choice.
-        group_by: Keep records that agree on this field in one split.
+        group_by: Keep records that agree on this field, or dotted path, in one split.
         seed: The seed of the shuffle.
         dedup: Drop exact duplicates, keeping the first.
         bos: The token that starts a document. Default: the one that the tokenizer adds, if any.
         eos: The token that ends a document. Default: the tokenizer's.
         parse_special: Let text that spells a special token become it.
-        field: The field with the text. Default: text or content.
+        field: The field with the text, or a dotted path. Several are joined by an empty line.
+            Default: text or content.
+        text: A Jinja template that makes the text of the fields, such as '{{ title }}: {{ body }}'.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         separator: Divide plain text files into documents at this text.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         limit: Read only the first so many records.
@@ -90,14 +96,19 @@ def pretrain(
     eos = choose_eos(loaded, eos)
     if separator is None:
         separator = loaded.default_separator
-    wanted = [*([field] if field else TEXT_FIELDS), *([group_by] if group_by else PIECE_FIELDS)]
+    if not (field is None or isinstance(field, str)):
+        field = field[0] if len(field) == 1 else list(field) or None
+    choice = TextChoice(field, text)
+    wanted = choice.columns and (*choice.columns, *([group_by] if group_by else PIECE_FIELDS))
     summary, notes = DatasetBuild(
         command="pretrain",
         output=out,
         tokenizer=loaded,
         encoding=select(TextOptions, locals()),
         rows=rows,
-        reading=ReadOptions(field or TEXT_FIELDS[0], separator, encoding, tuple(wanted), limit),
+        reading=ReadOptions(
+            choice.plain_name, separator, encoding, wanted or None, limit, where=where
+        ),
         rules=RejectionRules(strict, max_rejected),
         workers=Workers(workers, executor),
         to_ship=lambda notes, eos_id: as_trained(

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.core.hashing import checked_file
-from tokenmill.core.options import OutputFile, Separator, select
+from tokenmill.core.options import OutputFile, Separator, Where, select
 from tokenmill.core.progress import log, printable
 from tokenmill.core.table import reuse_note
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
@@ -26,6 +26,7 @@ from tokenmill.text.split_shard import SplitNotes, SplitOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource, local_paths
 from tokenmill.tokenizer.report import engine_lines
+from tokenmill.tokenizer.served import warn_unless_served
 
 _LARGEST_WHOLE_TEXT = 128 * 2**20
 _COMPRESSION = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -118,6 +119,7 @@ def split(
     parse_special: bool = False,
     field: str | None = None,
     separator: Separator = None,
+    where: Where = None,
     encoding: str | None = None,
     limit: int | None = None,
     strict: bool = False,
@@ -143,6 +145,7 @@ def split(
         parse_special: Let text that spells a special token become it.
         field: The field with the text. Default: text or content.
         separator: Divide plain text files into documents at this text.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         limit: Read only the first so many records.
         strict: Stop at the first bad record.
@@ -160,11 +163,12 @@ def split(
         out = FileOutput(target, overwrite=overwrite)
         compression = _compression(out.path)
         loaded = Tokenizer.load(tokenizer, engine)
+        warn_unless_served(loaded)
         room_for_text(loaded, max_tokens, overlap, reserve)
         if separator is None:
             separator = loaded.default_separator
         reading = ReadOptions(
-            field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT
+            field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT, where
         )
         work, listing = select(SplitOptions, locals()), f"{out.path.name}.rejected"
         spool = stack.enter_context(Spool(out.work, reading))
@@ -186,7 +190,7 @@ def split(
             _print_lines(run, rules, out.staged / listing)
             return summary
         run.enforce(rules, run.counts, listing)
-        if not run.counts.rejected:
+        if run.counts.kept == run.counts.read:
             (out.staged / listing).unlink()
         run.runner.join(run.receipts, "lines", out.path.name)
         out.publish(summary, run.receipts)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.options import Flag, Page, Separator, select
+from tokenmill.core.options import Flag, Page, Separator, Where, select
 from tokenmill.runner.output import PageOutput
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
@@ -116,6 +116,7 @@ def compare(
     html: Page = None,
     field: str | None = None,
     separator: Separator = None,
+    where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
@@ -133,6 +134,7 @@ def compare(
         html: Write a self-contained page, with that curve. It replaces only an earlier page.
         field: The field with the text. Default: text, content or the assembly.
         separator: Divide plain text files into documents at this text.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         strict: Stop at the first bad record.
         max_rejected: Fail when more than 20 records and more than this share are rejected.
@@ -143,13 +145,13 @@ def compare(
 
     reading = select(CorpusOptions, locals())
     corpus = Corpus(on, reading)
-    other = Corpus(general, reading.for_other_text()) if general else None
+    other = Corpus(general, reading.for_other_text()) if general is not None else None
     read: list[str | Path] = [
         *corpus.locations,
         *(other.locations if other else []),
         *local_paths(*tokenizers),
     ]
-    names = [general] if isinstance(general, str | Path) else general or [GENERAL_TEXT_NAME]
+    names = [file.name for file in other.files] if other else [GENERAL_TEXT_NAME]
     with nullcontext() if html is None else PageOutput(html).open(inputs=read) as page:
         protected = general_text()
         if other:

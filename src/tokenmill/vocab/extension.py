@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_choice, require_range
-from tokenmill.core.options import Flag, OutputFolder, Separator, select
+from tokenmill.core.options import Flag, OutputFolder, Separator, Where, select
 from tokenmill.core.progress import progress, warn
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
@@ -100,6 +100,7 @@ def extend(
     check_transformers: bool = True,
     field: str | None = None,
     separator: Separator = None,
+    where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
@@ -111,8 +112,8 @@ def extend(
 
     Args:
         base: The tokenizer to add to: a hub name, a folder or a file.
-        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
-            compressed.
+        inputs: Files, folders, globs, URLs, or - for standard input: text, JSON Lines, JSON,
+            Parquet, Arrow or CSV, bare or compressed.
         output: The folder to write.
         new_tokens: How many tokens to add. They are those that shorten the input most.
         domain: `asm` makes tokens of up to a whole line of x86, and protects general text.
@@ -125,6 +126,7 @@ def extend(
         check_transformers: Also read the result back with AutoTokenizer, where it is installed.
         field: The field with the text. Default: text, content or the assembly.
         separator: Divide plain text files into documents at this text.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         strict: Stop at the first bad record.
         max_rejected: Fail when more than 20 records and more than this share are rejected.
@@ -141,7 +143,7 @@ def extend(
 
     out, reading = tokenizer_output(output, overwrite=overwrite), select(CorpusOptions, locals())
     corpus = Corpus(inputs, reading, out.path)
-    other = Corpus(guard, reading.for_other_text(), out.path) if guard else None
+    other = Corpus(guard, reading.for_other_text(), out.path) if guard is not None else None
     with out.open(
         inputs=[*corpus.locations, *(other.locations if other else []), *local_paths(base)]
     ):

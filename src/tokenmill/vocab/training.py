@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_choice, require_range
-from tokenmill.core.options import Flag, OutputFolder, Separator, flag_of, select
+from tokenmill.core.options import Flag, OutputFolder, Separator, Where, flag_of, select
 from tokenmill.core.progress import warn
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
@@ -63,6 +63,7 @@ def train(
     seed: int = 0,
     field: str | None = None,
     separator: Separator = None,
+    where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
@@ -73,8 +74,8 @@ def train(
     >>> train("corpus.jsonl", "out", kind="bpe", vocab_size=16_000).special_tokens
 
     Args:
-        inputs: Files, folders, globs or URLs: text, JSON Lines, JSON, Parquet or CSV, bare or
-            compressed.
+        inputs: Files, folders, globs, URLs, or - for standard input: text, JSON Lines, JSON,
+            Parquet, Arrow or CSV, bare or compressed.
         output: The folder to write.
         kind: `bpe` is byte-level; `chars` is Nano's one token a character.
         vocab_size: Tokens in all. Default: 32000, or for `chars` every character.
@@ -91,6 +92,7 @@ def train(
         seed: The seed of the sample.
         field: The field with the text. Default: text, content or the assembly.
         separator: Divide plain text files into documents at this text.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         strict: Stop at the first bad record.
         max_rejected: Fail when more than 20 records and more than this share are rejected.

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from tokenmill.core.errors import RecordError, TokenmillError
-from tokenmill.core.options import Flag, OutputFile
+from tokenmill.core.options import Flag, OutputFile, Where
 from tokenmill.runner.output import FileOutput
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
@@ -40,6 +40,7 @@ def lines(
     inputs: Annotated[Inputs, Flag("FILE")],
     output: OutputFile,
     *,
+    where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
     max_rejected: float = 0.1,
@@ -52,6 +53,7 @@ def lines(
     Args:
         inputs: Records of `asm build`, or of LLM4Decompile's corpus or benchmark.
         output: The file to write.
+        where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
         strict: Stop at the first bad record.
         max_rejected: Fail when more than 20 records and more than this share are rejected.
@@ -59,7 +61,8 @@ def lines(
     """
     out = FileOutput(output, overwrite=overwrite)
     corpus = Corpus(
-        inputs, CorpusOptions(encoding=encoding, strict=strict, max_rejected=max_rejected)
+        inputs,
+        CorpusOptions(encoding=encoding, where=where, strict=strict, max_rejected=max_rejected),
     )
     instructions = other_lines = 0
     with out.open(inputs=corpus.locations), out.staged_file.open("wb") as file:

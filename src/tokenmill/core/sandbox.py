@@ -69,17 +69,23 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
     def renderer(self, source: str, variables: dict[str, Any]) -> Callable[..., str]:
         """Return a function from further variables, by keyword, to the rendered text."""
         try:
-            template = self.from_string(self.parse(source))
+            render = self.compiled(self.parse(source))
         except TemplateSyntaxError as error:
             raise TokenmillError(
                 f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
         constants = {**self.globals, **variables}
+        return lambda **given: render(constants | given)
 
-        def render(**given: Any) -> str:
+    def compiled(self, tree: nodes.Template) -> Callable[[dict[str, Any]], str]:
+        """Return a function from all the variables, globals included, to the rendered text."""
+        template = self.from_string(tree)
+
+        def render(variables: dict[str, Any]) -> str:
             # Template.render merges its globals anew each time, which costs as much as a turn.
-            context = Context(self, constants | given, None, template.blocks)
-            return "".join(template.root_render_func(context))
+            return "".join(
+                template.root_render_func(Context(self, variables, None, template.blocks))
+            )
 
         return render
 

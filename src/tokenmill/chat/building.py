@@ -1,0 +1,111 @@
+"""What `sft` and `preference` share: their options settled, the build, and its warnings."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenmill.chat.builtin import BUILTIN_TEMPLATES
+from tokenmill.chat.encoder import ChatOptions
+from tokenmill.chat.notes import advice, warn_of, warn_of_fields
+from tokenmill.chat.records import ShapeReader
+from tokenmill.chat.serving import (
+    trained_tokenizer,
+    turn_end,
+    warn_unless_it_stops,
+    warn_unless_rendered_alike,
+)
+from tokenmill.chat.template import ChatTemplate
+from tokenmill.core.decoding import read_as_utf8
+from tokenmill.core.errors import TokenmillError, require_choice
+from tokenmill.core.options import select
+from tokenmill.dataset.building import DatasetBuild, RowOptions
+from tokenmill.dataset.output import DatasetOutput
+from tokenmill.dataset.summary import DatasetSummary
+from tokenmill.runner.executor import Workers
+from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.rules import RejectionRules
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.core import local_paths
+from tokenmill.tokenizer.files import template_text
+from tokenmill.tokenizer.served import warn_unless_served
+
+
+def chat_options(
+    kind: type[ChatOptions], tokenizer: Tokenizer, given: Mapping[str, Any]
+) -> ChatOptions:
+    """The options among a function's arguments, checked.
+
+    Those that it lacks have their defaults.
+    """
+    eos, ignored = given["eos"], given["ignore_field"] or []
+    resolved = {
+        "eos": tokenizer.role_token("eos") if eos is None else tokenizer.find_token("--eos", eos),
+        "template": _template_sources(given["template"], tokenizer),
+        "template_var": msgspec.to_builtins(dict(given["template_var"] or {})),
+        "rename": dict(given["rename"] or {}),
+        "ignore_field": [ignored] if isinstance(ignored, str) else sorted(ignored),
+    }
+    options = select(kind, msgspec.structs.asdict(kind()) | dict(given) | resolved)
+    require_choice("--overlong", options.overlong, ("reject", "truncate"))
+    # Made here only to report a mistake before any work starts.
+    ShapeReader(options)
+    for source in options.template.values():
+        ChatTemplate(source, options.template_var)
+    warn_unless_rendered_alike(tokenizer, options, warn_unless_served(tokenizer).chat)
+    return options
+
+
+def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any]) -> DatasetSummary:
+    """Run `sft` or `preference`, whose arguments are `given` by name."""
+    out, rows = (
+        DatasetOutput(given["output"], overwrite=given["overwrite"]),
+        select(RowOptions, given),
+    )
+    loaded = Tokenizer.load(given["tokenizer"], given["engine"])
+    options = chat_options(kind, loaded, {**given, "seq_len": rows.seq_len})
+    end = cache(lambda: turn_end(loaded, options))
+    summary, notes = DatasetBuild(
+        command=command,
+        output=out,
+        tokenizer=loaded,
+        encoding=options,
+        rows=rows,
+        reading=ReadOptions(encoding=given["encoding"], limit=given["limit"], where=given["where"]),
+        rules=select(RejectionRules, given),
+        workers=Workers(given["workers"], given["executor"]),
+        to_ship=lambda notes, _: trained_tokenizer(loaded, options, end() if notes.chats else None),
+        also_reads=local_paths(given["template"]) if given["template"] else [],
+        advise=advice,
+    ).run(given["inputs"])
+    if notes.chats:
+        warn_unless_it_stops(loaded, end())
+    warn_of(summary.records, notes, per_turn=options.per_turn)
+    warn_of_fields(summary.fields, options.rename)
+    return summary
+
+
+def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict[str, str]:
+    if template is not None and Path(template).expanduser().is_dir():
+        if not (borrowed := _template_sources(None, Tokenizer.load(template))):
+            raise TokenmillError(f"The tokenizer in {template} has no chat template.")
+        return borrowed
+    if template is None:
+        if builtin := tokenizer.file_kind.builtin_template:
+            return {"default": BUILTIN_TEMPLATES[builtin]}
+        return {
+            name: text
+            for name, text in tokenizer.chat_templates.items()
+            if name in ("default", "tool_use")
+        }
+    path = Path(template).expanduser()
+    if not path.is_file():
+        if str(template) not in BUILTIN_TEMPLATES:
+            raise TokenmillError(
+                f"There is no template at {template}. Give a Jinja file, a tokenizer's folder, or "
+                f"{', '.join(BUILTIN_TEMPLATES)}."
+            )
+        return {"default": BUILTIN_TEMPLATES[str(template)]}
+    return {"default": template_text(read_as_utf8(path), str(template))}

@@ -1,0 +1,116 @@
+"""Recognise a fine-tuning record by its fields, and account for every one of them."""
+
+import msgspec
+
+from tokenmill.chat.examples import Example, Preference
+from tokenmill.chat.fields import Fields, Reading
+from tokenmill.chat.messages import MESSAGE_KEYS, ROLES
+from tokenmill.chat.notes import A_PAIR, UNKNOWN_SHAPE
+from tokenmill.chat.pair_shapes import read_pair
+from tokenmill.chat.parts import refuse_media
+from tokenmill.chat.shapes import ANSWERS, ASKED, CHOSEN, FIELDS, REJECTED, SHAPES
+from tokenmill.chat.values import as_weight
+from tokenmill.core.errors import RecordError, TokenmillError
+from tokenmill.sources.expressions import RecordTemplate
+from tokenmill.sources.records import LABELLED_BAD, Record
+
+_EXPECTED = (
+    "messages, conversations, question and answer, prompt and completion, "
+    "instruction and output, or asm and c"
+)
+
+
+class ShapeOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How a record's fields are found. `chosen` takes that side of a pair as the example."""
+
+    rename: dict[str, str] = {}
+    ignore_field: list[str] = []
+    system: str | None = None
+    user: str | None = None
+    assistant: str | None = None
+    rejected: str | None = None
+    chosen: bool = False
+
+
+def _refuse_if_labelled_bad(fields: Fields) -> None:
+    """KTO's labels. A `label` that is a number could as well be a class, so it stays unread."""
+    for name in ("kto_tag", "label"):
+        if name in fields and (name == "kto_tag" or str(fields[name]).lower() in ("true", "false")):
+            if as_weight(fields[name]) == 0:
+                raise RecordError(LABELLED_BAD, f"{fields.spelled(name)!r} is {fields[name]}")
+            if as_weight(fields[name]) == 1:
+                fields.take(name)
+
+
+class ShapeReader:
+    def __init__(self, options: ShapeOptions) -> None:
+        known = dict.fromkeys([*FIELDS, *MESSAGE_KEYS, *ROLES])
+        for theirs, ours in options.rename.items():
+            if ours not in known:
+                raise TokenmillError(
+                    f"--rename {theirs}={ours}: put your name first, then one of "
+                    f"{', '.join(known)}."
+                )
+        self._rename = {theirs.strip().casefold(): ours for theirs, ours in options.rename.items()}
+        self._ignored = {name.strip().casefold() for name in options.ignore_field}
+        self._chosen = options.chosen
+        self._templates = {
+            name: RecordTemplate(f"--{name}", source)
+            for name in ("system", "user", "assistant", "rejected")
+            if (source := getattr(options, name)) is not None
+        }
+
+    def _fields(self, record: Record, renamed: dict[str, int], answer: str) -> Fields:
+        """The record's fields with the templates' texts, of which `--assistant`'s is `answer`."""
+        reading = Reading(self._rename, self._ignored, renamed)
+        fields = Fields(record.fields, reading)
+        if self._templates:
+            names = {"system": "system", "user": ASKED, "assistant": answer, "rejected": "rejected"}
+            for option, template in self._templates.items():
+                fields.put(names[option], template.render(record))
+                reading.used.update(template.reads(record))
+        if len(fields) > 1:
+            refuse_media(fields)
+        return fields
+
+    def read(self, record: Record, renamed: dict[str, int]) -> tuple[Example, Reading]:
+        """`renamed` counts the matches of `--rename`."""
+        fields = self._fields(record, renamed, ANSWERS[0])
+        if len(fields) > 1:
+            _refuse_if_labelled_bad(fields)
+            if self._is_pair(fields):
+                return read_pair(record, fields).chosen, fields.close()
+        for shape in SHAPES:
+            if first := fields.first(shape.first):
+                second = fields.first(shape.second)
+                if second or not shape.second:
+                    fields.name_shape(first, second)
+                    example = shape.read(fields, first, second or "")
+                    self._require_templates_used(fields)
+                    return example, fields.close()
+        raise RecordError(
+            UNKNOWN_SHAPE,
+            f"{record.describe_fields()}; expected {_EXPECTED} (--rename YOURS=OURS maps a name)",
+        )
+
+    def read_pair(self, record: Record, renamed: dict[str, int]) -> tuple[Preference, Reading]:
+        fields = self._fields(record, renamed, CHOSEN[0])
+        pair = read_pair(record, fields)
+        self._require_templates_used(fields)
+        return pair, fields.close()
+
+    def _is_pair(self, fields: Fields) -> bool:
+        """A pair that also has its chosen side as a whole example is read as that."""
+        chosen = fields.first(CHOSEN)
+        if not chosen or "assistant" in self._templates or fields[chosen] == fields.get("messages"):
+            return False
+        if not self._chosen and (rejected := fields.first(REJECTED)):
+            raise RecordError(A_PAIR, f"it has {chosen!r} and {rejected!r}")
+        return self._chosen
+
+    def _require_templates_used(self, fields: Fields) -> None:
+        if self._templates and any(map(fields.is_put, fields)):
+            raise RecordError(
+                "a template does not fit the shape",
+                f"{fields.reading.shape} has no place for it; give --user and --assistant too",
+            )
