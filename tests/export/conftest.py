@@ -126,3 +126,33 @@ def small_files(monkeypatch):
     monkeypatch.setattr("tokenmill.exporters.writer.BLOCK_TOKENS", 50)
     monkeypatch.setattr("tokenmill.exporters.columns.FILE_BYTES", 1500)
     monkeypatch.setattr("tokenmill.exporters.chunks.FILE_BYTES", 500)
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """Each chosen side has a second turn of the user's, so it masks more than the prompt."""
+    root, chance = tmp_path_factory.mktemp("pairs"), random.Random(0)
+    records, expected = [], {}
+
+    def turns(*roles):
+        return [(role, chance.choices(range(4, 60), k=chance.randint(1, 5))) for role in roles]
+
+    for _ in range(40):
+        prompt = turns("user")
+        sides = {"chosen": turns("assistant", "user", "assistant"), "rejected": turns("assistant")}
+        records.append(
+            {
+                name: [{"role": role, "content": spell(ids)} for role, ids in said]
+                for name, said in {"prompt": prompt, **sides}.items()
+            }
+        )
+        for side in sides.values():
+            ids, mask = [], []
+            for role, said in prompt + side:
+                ids += [USER if role == "user" else ASSISTANT, *said, EOS]
+                mask += [False, *[role == "assistant"] * (len(said) + 1)]
+            expected[*ids] = mask
+    tokenizer = write_tokenizer(root / "tokenizer", [*range(4, 60), 63])
+    records = write_jsonl(root / "input.jsonl", records)
+    tokenmill.preference(records, tokenizer, root / "dataset", seq_len=33, val=0.25, workers=1)
+    return Built(root / "dataset", expected)

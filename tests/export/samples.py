@@ -42,8 +42,12 @@ def documents(built, split="train", most=33):
 
 
 def pairs(built, split="train"):
+    """The two sides of each pair, checked against what went in."""
     dataset = tokenmill.open_dataset(built.folder, split)
-    return [(*pieces_of(pair.chosen), *pieces_of(pair.rejected)) for pair in dataset]
+    found = [(*pieces_of(pair.chosen), *pieces_of(pair.rejected)) for pair in dataset]
+    sides = [side for pair in found for side in pair]
+    assert sides and sides == [sample(ids, built.expected[*ids]) for ids, _ in sides]
+    return found
 
 
 def windows(built, split="train"):

@@ -8,12 +8,20 @@ from helpers import run_cli
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.exporters.export import EXPORTERS
 
 
 @pytest.mark.parametrize("format", ["megatron", "nanogpt", "llmc", "datatrove", "litdata"])
 def test_a_mask_is_never_dropped(chats, format, tmp_path):
     with pytest.raises(TokenmillError, match=r"masks [\d,]+ tokens.*Export to parquet or nano"):
         tokenmill.export(chats.folder, tmp_path / "out", format=format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", sorted(EXPORTERS.keys() - {"parquet", "llamafactory"}))
+def test_pairs_are_refused_by_a_format_of_single_rows(pairs, format, tmp_path):
+    with pytest.raises(TokenmillError, match=r"preference pairs.*to parquet or llamafactory"):
+        tokenmill.export(pairs.folder, tmp_path / "out", format=format)
     assert not list(tmp_path.iterdir())
 
 

@@ -82,6 +82,26 @@ def test_llamafactory_gets_unpacked_samples_unpadded(chats, tmp_path):
     assert "neat_packing: true" not in summary.settings
 
 
+def test_parquet_has_both_sides_of_a_pair_whole(pairs, tmp_path):
+    tokenmill.export(pairs.folder, tmp_path, format="parquet")
+    assert [
+        tuple((row[f"{side}_ids"], row[f"{side}_labels"]) for side in ("chosen", "rejected"))
+        for row in read_parquet(tmp_path, "data/train-*")
+    ] == samples.pairs(pairs)
+
+
+def test_llamafactory_has_both_sides_of_a_pair_whole(pairs, tmp_path):
+    tokenmill.export(pairs.folder, tmp_path, format="llamafactory")
+    expected = [dict.fromkeys(["images", "videos", "audios"]) for _ in samples.pairs(pairs)]
+    for row, pair in zip(expected, samples.pairs(pairs), strict=True):
+        for side, (ids, labels) in zip(("chosen", "rejected"), pair, strict=True):
+            row[f"{side}_input_ids"], row[f"{side}_labels"] = ids, labels
+            row[f"{side}_attention_mask"] = [1] * len(ids)
+    assert read_saved(tmp_path / "train") == expected
+    settings = yaml.safe_load((tmp_path / "settings.yaml").read_text())
+    assert settings["stage"] == "dpo" and "neat_packing" not in settings
+
+
 def test_megatron_bridge_has_the_mask_of_the_next_token(mixed, tmp_path):
     tokenmill.export(mixed.folder, tmp_path, format="megatron-bridge")
     rows = read_parquet(tmp_path, "train/*.idx.parquet")

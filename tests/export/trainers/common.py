@@ -20,7 +20,7 @@ def skip_start_up(*packages):
 def save_model(folder, export, seed=None):
     from tiny_models import make_network
 
-    network = make_network(64)
+    network = make_network(64, tied=False)
     if seed is not None:
         torch.manual_seed(seed)
         torch.nn.init.normal_(network.get_input_embeddings().weight, std=0.1)
