@@ -8,11 +8,12 @@ root=${READERS_VENV:-.venv-readers}
 
 python() { "$root/$name/bin/python" "$@"; }
 packages() { python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-install() { python -m pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+pip() { python -m pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+install() { pip torch==2.13.0 "$@"; }
 # Without the GPU kernels, web interfaces and cloud clients that it asks for.
-install_alone() { install --no-deps --ignore-requires-python "$@"; }
+install_alone() { pip --no-deps --ignore-requires-python "$@"; }
 
-install_base() { install torch==2.13.0 && install -e . hypothesis pytest pyyaml; }
+install_base() { install -e . hypothesis pytest pyyaml; }
 install_trl() { install trl==1.20.0; }
 install_llamafactory() {
     install accelerate==1.11.0 datasets==4.0.0 peft==0.18.1 transformers==5.6.0 trl==0.24.0 \
@@ -21,8 +22,8 @@ install_llamafactory() {
 }
 install_axolotl() {
     install accelerate==1.15.0 datasets==5.0.1 peft==0.21.2 transformers==5.20.1 trl==1.14.1 \
-        addict art colorama einops evaluate fastcore fire mistral-common==1.12.0 numba nvidia-ml-py \
-        posthog==6.7.11 pydantic python-dotenv scipy wandb
+        addict art colorama einops evaluate fastcore fire mistral-common==1.12.0 numba \
+        nvidia-ml-py posthog==6.7.11 pydantic python-dotenv scipy wandb
     install_alone axolotl==0.21.0 axolotl-contribs-lgpl==0.0.7 axolotl-contribs-mit==0.0.6 \
         bitsandbytes==0.50.2 torchao==0.18.0
 }
@@ -36,8 +37,8 @@ install_megatron_bridge() {
 install_olmo() { install ai2-olmo-core==3.0.0; }
 install_mds() {
     install brotli catalogue python-snappy zstd 'datasets<3.7' 'transformers<5' \
-        coolname importlib-metadata mosaicml-cli==0.7.5 omegaconf pillow psutil py-cpuinfo \
-        'mlflow-skinny<3' tabulate tenacity torchmetrics einops
+        coolname einops importlib-metadata 'mlflow-skinny<3' mosaicml-cli==0.7.5 omegaconf pillow \
+        psutil py-cpuinfo tabulate tenacity torchmetrics
     install_alone llm-foundry==0.22.0 mosaicml==0.32.1 mosaicml-streaming==0.13.0 \
         torchvision==0.29.1
 }

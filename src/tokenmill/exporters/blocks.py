@@ -1,11 +1,11 @@
 """Rows without their padding, gathered in blocks, so that columns are computed in bulk."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from tokenmill.dataset.reader import Dataset, Row
+from tokenmill.dataset.reader import Dataset, Pair, Row
 from tokenmill.dataset.tables import Table
 from tokenmill.exporters.writer import Export
 
@@ -85,9 +85,9 @@ def document_blocks(export: Export, split: Dataset) -> Iterator[Block]:
     return _blocks(export, rows())
 
 
-def pair_blocks(export: Export, split: Iterable[Any]) -> Iterator[dict[str, Block]]:
+def pair_blocks(export: Export, split: Dataset) -> Iterator[dict[str, Block]]:
     """The two sides of a preference dataset, by name."""
-    pairs = ((_unpadded(pair.chosen), _unpadded(pair.rejected)) for pair in split)
+    pairs = ((_unpadded(p.chosen), _unpadded(p.rejected)) for p in cast(Iterable[Pair], split))
     for held in export.in_blocks(((a, b), len(a.ids) + len(b.ids)) for a, b in pairs):
         yield {
             "chosen": Block.of([chosen for chosen, _ in held]),

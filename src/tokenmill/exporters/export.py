@@ -127,7 +127,7 @@ def export(
     source, manifest = splits["train"], splits["train"].manifest
     if out.root.resolve().is_relative_to(source.folder.resolve()):
         raise TokenmillError(f"{output} is in the dataset's own folder. Choose another output.")
-    if getattr(manifest, "paired", False) and format not in _FOR_PAIRS:
+    if manifest.paired and format not in _FOR_PAIRS:
         raise TokenmillError(
             f"{dataset} holds preference pairs, and --format {format} has no place for two sides. "
             f"Export to {' or '.join(_FOR_PAIRS)}."

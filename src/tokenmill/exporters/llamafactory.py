@@ -36,7 +36,7 @@ def write_llamafactory(export: Export) -> Advice:
         export.file(f"{name}/state.json").write_text(json.dumps(state))
         export.file(f"{name}/dataset_info.json").write_text("{}")
     settings = [
-        "stage: dpo  # or rm" if export.paired else "stage: sft",
+        "stage: dpo  # or rm" if export.manifest.paired else "stage: sft",
         f"tokenized_path: {export.quoted()}",
         "dataset: tokenmill  # required, and not read",
         *(["eval_dataset: tokenmill"] if "validation" in splits else []),
@@ -56,7 +56,7 @@ def write_llamafactory(export: Export) -> Advice:
 
 
 def _columns(export: Export, split: Dataset, width: int) -> Iterator[Columns]:
-    if export.paired:
+    if export.manifest.paired:
         for sides in pair_blocks(export, split):
             chosen, rejected = (block.transformers_columns(f"{n}_") for n, block in sides.items())
             yield chosen | rejected

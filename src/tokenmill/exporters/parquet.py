@@ -33,7 +33,7 @@ def write_parquet(export: Export) -> Advice:
         # `datasets` finds the splits by these names.
         write_columns(export, f"data/{SPLIT_NAMES[name]}", "parquet", _columns(export, split))
     load = f"data = datasets.load_dataset({str(export.output)!r})"
-    if export.paired:
+    if export.manifest.paired:
         code = _FOR_PAIRS.replace("PAD_ID", str(export.manifest.pad_id))
         note = (
             "Both sides hold the prompt, as trl.RewardTrainer wants. For DPO, use the subclass in "
@@ -59,7 +59,7 @@ def write_parquet(export: Export) -> Advice:
 
 
 def _columns(export: Export, split: Dataset) -> Iterator[dict[str, Lists]]:
-    if not export.paired:
+    if not export.manifest.paired:
         yield from (block.trl_columns(packed=export.packed) for block in row_blocks(export, split))
         return
     for sides in pair_blocks(export, split):

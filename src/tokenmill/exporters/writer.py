@@ -68,10 +68,6 @@ class Export(msgspec.Struct):
         return self.manifest.pack != "none"
 
     @property
-    def paired(self) -> bool:
-        return bool(getattr(self.manifest, "paired", False))
-
-    @property
     def untrained_tokens(self) -> int:
         return sum(split.info.tokens - split.info.trained_tokens for split in self.splits.values())
 

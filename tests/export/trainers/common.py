@@ -21,6 +21,7 @@ def save_model(folder, export, seed=None):
     from tiny_models import make_network
 
     network = make_network(64, tied=False)
+    network.config.summary_dropout_prob = 0.0  # in the head of LLaMA-Factory's reward model
     if seed is not None:
         torch.manual_seed(seed)
         torch.nn.init.normal_(network.get_input_embeddings().weight, std=0.1)
