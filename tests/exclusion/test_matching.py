@@ -31,7 +31,8 @@ def prose(chance, count, longest=9):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_it_agrees_with_sets_of_word_tuples(seed):
+def test_it_agrees_with_sets_of_word_tuples(seed, monkeypatch):
+    monkeypatch.setattr("tokenmill.dataset.exclusion.search._FEW_PATTERNS", seed % 2 * 10_000)
     chance = random.Random(seed)
     length = chance.choice([5, 8, 13, 20])
     items = [prose(chance, chance.randint(5, 40), chance.choice([3, 4, 9])) for _ in range(40)]
@@ -72,7 +73,7 @@ def test_it_agrees_with_sets_of_word_tuples(seed):
 def test_no_place_in_a_long_text_hides_an_item():
     index = index_of(QUESTION, "What is the capital of Peru?")
     for shift in range(-70, 8, 3):
-        filler = "é" * (2**16 + shift // 2) + "a" * (shift % 2)
+        filler = "é" * (2**16 + shift)
         assert found(index, f"{filler} {QUESTION} what is the capital of peru") == [[0, 1]]
 
 
@@ -155,6 +156,21 @@ def test_an_instruction_does_not_count_even_with_a_first_word(count):
         assert found(index, f"{INSTRUCTION}w0 is another", *questions[:2]) == [[], [0], [1]]
 
 
+def test_a_short_question_is_found_without_its_labels():
+    questions = [
+        "What is the capital of Peru?",
+        "Who was the first to climb it?",
+        "Who wrote Emma?",
+    ]
+    index = index_of(*(f"Be brief.\nQuestion: {question}\nAnswer:" for question in questions))
+    assert found(index, *questions, "Be brief.\nQuestion: Why?\nAnswer:") == [[0], [1], [2], []]
+
+
+def test_a_chinese_name_among_the_choices_does_not_count():
+    question, choice = "下列哪部法律的效力最高？", "中华人民共和国宪法"
+    assert found(index_of((question, choice)), f"问{question}答", choice) == [[0], []]
+
+
 def test_copies_of_an_item_and_filled_templates_are_still_found():
     assert found(index_of(*[QUESTION] * 12), QUESTION) == [list(range(12))]
     index = index_of(*(f"{INSTRUCTION}{n} + 1" for n in range(30)))
@@ -185,7 +201,7 @@ def test_fields_are_chosen_by_dotted_path(tmp_path):
     turns = [{"content": "a"}, {"content": [{"text": "b"}]}]
     path = write_jsonl(tmp_path / "t.jsonl", [{"N": 1, "Turns": turns, "tools": ["c"], "x": "d"}])
     assert read(path).items == [(1, ("a", "b", "d"))]
-    assert read(path).fields == ["Turns.content", "Turns.content.text", "x"]
+    assert read(path).fields == ["x", "Turns.content", "Turns.content.text"]
     assert read(path, "turns.content").items == [(1, ("a", "b"))]
     assert read(path, "turns.0", "tools").items == [(1, ("a", "c"))]
     for fields in (["turn"], ["x", "turn"]):

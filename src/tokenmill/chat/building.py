@@ -22,6 +22,7 @@ from tokenmill.core.decoding import read_as_utf8
 from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.options import select
 from tokenmill.dataset.building import DatasetBuild, RowOptions
+from tokenmill.dataset.exclusion.options import ExcludeOptions
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.summary import DatasetSummary
 from tokenmill.runner.executor import Workers
@@ -74,6 +75,7 @@ def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any])
         encoding=options,
         rows=rows,
         reading=ReadOptions(encoding=given["encoding"], limit=given["limit"], where=given["where"]),
+        excluding=select(ExcludeOptions, given),
         rules=select(RejectionRules, given),
         workers=Workers(given["workers"], given["executor"]),
         to_ship=lambda notes, _: trained_tokenizer(loaded, options, end() if notes.chats else None),

@@ -1,7 +1,7 @@
 """The work that `sft` does on each batch of records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import msgspec
@@ -16,6 +16,7 @@ from tokenmill.chat.records import ShapeReader
 from tokenmill.chat.samples import SampleMaker, SampleOptions
 from tokenmill.core.errors import RecordError
 from tokenmill.dataset.encoding import Reject
+from tokenmill.dataset.exclusion.items import texts_in
 from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.holdout import group_hash
 from tokenmill.dataset.writer import Documents
@@ -66,6 +67,19 @@ def example_hash(value: object) -> bytes:
         raise RecordError("malformed message", str(error)) from None
 
 
+def example_texts(example: Example) -> list[str]:
+    """All that it says, with none of the template's words."""
+    if isinstance(example, Completion):
+        return [f"{example.prompt}\n{example.completion}"]
+    texts, rest = [], [example.tools, example.variables]
+    for message in example.messages:
+        if len(message) == 2 and type(content := message.get("content")) is str:
+            texts.append(content)
+        else:
+            rest.append(message)
+    return texts + [text for _, text in texts_in(rest)]
+
+
 class SampleEncoder(ABC):
     """What `sft` and `preference` share: from samples to ids that fit a row."""
 
@@ -80,6 +94,9 @@ class SampleEncoder(ABC):
     def __call__(
         self, records: list[Record], reject: Reject, notes: ChatNotes, fields: FieldTally
     ) -> Iterator[Documents]: ...
+
+    def texts(self, record: Record) -> Iterable[str]:
+        return example_texts(self._shapes.read(record, {})[0])
 
     def _fit(self, masked: Masked) -> tuple[NDArray[np.int64], dict[int, RecordError]]:
         """How many of each sample's tokens fit, and the faults of those that cannot be used."""

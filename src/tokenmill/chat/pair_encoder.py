@@ -1,12 +1,12 @@
 """The work that `preference` does on each batch of records. A pair becomes one document."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.chat.encoder import ChatOptions, SampleEncoder, Source, example_hash
+from tokenmill.chat.encoder import ChatOptions, SampleEncoder, Source, example_hash, example_texts
 from tokenmill.chat.masks import Masked, Sample
 from tokenmill.chat.notes import UNMASKABLE, ChatNotes
 from tokenmill.core.errors import RecordError
@@ -72,6 +72,10 @@ class PairEncoder(SampleEncoder):
             mask,
             np.array(entries, PAIR),
         )
+
+    def texts(self, record: Record) -> Iterable[str]:
+        _, chosen, rejected = self._shapes.read_pair(record, {})[0]
+        return dict.fromkeys(example_texts(chosen) + example_texts(rejected))
 
     def _read(self, record: Record, fields: FieldTally) -> tuple[Source, list[Sample]]:
         (prompt, *sides), reading = self._shapes.read_pair(record, fields.renamed)

@@ -9,6 +9,7 @@ from tokenmill.chat.encoder import ChatOptions
 from tokenmill.chat.samples import TrainOn
 from tokenmill.core.errors import require_choice
 from tokenmill.core.options import Flag, OutputFolder, Template, Where
+from tokenmill.dataset.exclusion.options import NGRAM, Exclude, ExcludeFields
 from tokenmill.dataset.summary import DatasetSummary
 from tokenmill.runner.executor import ExecutorChoice
 from tokenmill.sources.find import Inputs
@@ -40,6 +41,9 @@ def sft(
     group_by: str | None = None,
     seed: int = 0,
     dedup: bool = False,
+    exclude: Exclude = None,
+    exclude_field: ExcludeFields = None,
+    exclude_ngram: int = NGRAM,
     eos: Annotated[str | None, Flag("TOKEN")] = None,
     parse_special: bool = False,
     encoding: str | None = None,
@@ -83,6 +87,9 @@ def sft(
         group_by: Keep records that agree on this field, or dotted path, in one split.
         seed: The seed of the shuffle.
         dedup: Drop exact duplicates, keeping the first.
+        exclude: A test set, in any input format. Records that overlap it are left out.
+        exclude_field: The test set's field, or dotted path, to look for. Default: all with text.
+        exclude_ngram: So many words in a row are an overlap. A shorter item must match whole.
         eos: The token that ends a document. Default: the tokenizer's.
         parse_special: Let text that spells a special token become it.
         encoding: The input's encoding, if not UTF-8 or UTF-16.

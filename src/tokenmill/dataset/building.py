@@ -25,6 +25,8 @@ from tokenmill.dataset.conversion import (
 )
 from tokenmill.dataset.duplicates import document_tables, list_duplicates
 from tokenmill.dataset.encoding import EncoderOptions, Notes, WriteShard, Written
+from tokenmill.dataset.exclusion.options import ExcludeIdentity, ExcludeOptions
+from tokenmill.dataset.exclusion.screen import Screen
 from tokenmill.dataset.fields import report_fields
 from tokenmill.dataset.holdout import LONG_TEXT_TOKENS, Tails, held_out
 from tokenmill.dataset.indexing import Layout, SplitIndexer
@@ -69,6 +71,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
     encoding: EncoderOptions[Notes]
     rows: RowOptions
     reading: ReadOptions
+    excluding: ExcludeOptions
     rules: RejectionRules
     workers: Workers
     to_ship: Callable[[Notes, int | None], Tokenizer]
@@ -76,24 +79,34 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
     advise: Callable[[RecordCounts, Notes], str] = lambda counts, notes: ""
 
     def run(self, inputs: Inputs) -> tuple[DatasetSummary, Notes]:
+        screen = Screen.of(self.excluding, self.output.path)
         with versioned_files(inputs, self.output, self.reading) as files:
-            return self._build(files)
+            return self._build(files, screen)
 
-    def _build(self, files: list[InputFile]) -> tuple[DatasetSummary, Notes]:
+    def _build(self, files: list[InputFile], screen: Screen | None) -> tuple[DatasetSummary, Notes]:
         output, reading, notes_type = self.output, self.reading, type(self.encoding.new_notes())
-        job = tokenizing_job(self.command, self.tokenizer, files, reading, self.encoding, self.rows)
-        with output.open(job, [*(file.location for file in files), *self.also_reads]):
+        options = self.encoding, self.rows, screen or ExcludeIdentity()
+        job = tokenizing_job(self.command, self.tokenizer, files, reading, *options)
+        test_sets = screen.files if screen else []
+        read = [*(file.location for file in files), *(file.location for file in test_sets)]
+        with output.open(job, [*read, *self.also_reads]):
             if output.finished:
                 summary = summarise(output.path, output.manifest, reused=True)
                 notes = msgspec.convert(summary.counters, notes_type)
                 listing, advice = output.path / REJECTED_FILE, self.advise(summary.records, notes)
                 self.rules.enforce(summary.records, read_rejections(listing), listing, advice)
                 return summary, notes
-            work, made_type = WriteShard(self.encoding), Written[notes_type]  # type: ignore[valid-type]
+            if screen:
+                screen.prepare()
+            work, made_type = WriteShard(self.encoding, screen), Written[notes_type]  # type: ignore[valid-type]
             run = ShardedRun(output, job, work, made_type, files, reading)
             run.run(self.tokenizer, self.workers, "Tokenizing", strict=self.rules.strict)
             notes = notes_type.total(receipt.result.made.notes for receipt in run.receipts)
             manifest = self._describe(job, run, notes)
+            if screen:
+                hits = [receipt.result.made.hits for receipt in run.receipts]
+                manifest.test_sets = screen.report([*filter(None, hits)])
+                manifest.origins[0].test_sets = test_sets
             _stage_shards(output, run)
             self._index(manifest, run, notes)
             for name, content in self.to_ship(notes, manifest.eos_id).files.items():

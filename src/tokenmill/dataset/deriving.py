@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -42,13 +42,14 @@ def derive(
     layout: Layout,
     write_splits: Callable[[Manifest], None],
     *options: object,
+    also_reads: Sequence[str] = (),
 ) -> DatasetSummary:
     """Make a dataset of the sources' shards. `options` are structs that `write_splits` goes by."""
     inputs = [source.as_input() for source in sources]
     job = Job.of(
         command, *options, layout, tokenizer=_lead(sources).manifest.job.tokenizer, inputs=inputs
     )
-    with output.open(job, [source.folder for source in sources]):
+    with output.open(job, [*(source.folder for source in sources), *also_reads]):
         if output.finished:
             return summarise(output.path, output.manifest, reused=True)
         for source in sources:
@@ -118,6 +119,7 @@ def _adopt_shards(
         engine=stored_engine(EngineReport.total([live_engine(each.engine) for each in manifests])),
         counters=manifests[0].counters if len(sources) == 1 else {},
         fields=manifests[0].fields if len(sources) == 1 else StoredFields(),
+        test_sets=manifests[0].test_sets if job.command == "repack" else [],
         splits={},
         origins=[],
         shards=[],

@@ -1,6 +1,7 @@
 """Find the records whose content an earlier record has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -33,18 +34,27 @@ def list_duplicates(
     scratch: Path,
     counts: RecordCounts,
     write: Callable[[bytes], object],
+    turns: Sequence[Callable[[Table], Table]] = (lambda ordinals: ordinals >= 0,),
 ) -> Iterator[Table]:
-    """Yield the duplicates' ordinals in rising order, listing and counting each as left out."""
+    """Yield the duplicates' ordinals in rising order, listing and counting each as left out.
+
+    Only the documents that one of the `turns` chooses, by their ordinals, take part, and those
+    of an earlier turn come first.
+    """
     total = sum(shard.documents for shard in manifest.shards)
     sightings, repeats = Buckets(scratch, total), Buckets(scratch, total, key_limit=total + 1)
-    ordinal = 0
-    for shard, _, table in document_tables(folder, manifest):
-        entries = np.empty(len(table), _SIGHTING)
-        entries["key"], entries["key2"] = table["content"].T
-        entries["ordinal"] = np.arange(ordinal, ordinal := ordinal + len(table))
-        entries["sample"], entries["place"]["file"] = table["sample"], table["file"]
-        entries["place"]["line"] = table["line"] + manifest.shards[shard].lines_before
-        sightings.add(entries)
+    names = [file.name for origin in manifest.origins for file in origin.job.inputs]
+    files_before = [0, *accumulate(len(origin.job.inputs) for origin in manifest.origins)]
+    for chooses in turns:
+        ordinal = 0
+        for shard, _, table in document_tables(folder, manifest):
+            info, entries = manifest.shards[shard], np.empty(len(table), _SIGHTING)
+            entries["key"], entries["key2"] = table["content"].T
+            entries["ordinal"] = np.arange(ordinal, ordinal := ordinal + len(table))
+            entries["sample"] = table["sample"]
+            entries["place"]["file"] = table["file"] + files_before[info.origin]
+            entries["place"]["line"] = table["line"] + info.lines_before
+            sightings.add(entries.compress(chooses(entries["ordinal"])))
     for entries, firsts in sightings.with_firsts():
         # The samples of one record share its content, and are no duplicates of each other.
         repeated = entries["ordinal"] - entries["sample"] != firsts["ordinal"]
@@ -53,7 +63,6 @@ def list_duplicates(
         found["place"], found["first"] = entries["place"][repeated], firsts["place"][repeated]
         repeats.add(found)
 
-    names = [file.name for file in manifest.job.inputs]
     for found in repeats.sorted():
         records = found[found["sample"] == 0].tolist()
         rejections = [

@@ -7,6 +7,7 @@ import msgspec
 
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError
+from tokenmill.dataset.exclusion.screen import Hits, Screen
 from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.tables import id_dtype
 from tokenmill.dataset.writer import Documents, ShardWriter
@@ -27,6 +28,9 @@ class Encoder(Protocol[Notes_contra]):
         self, records: list[Record], reject: Reject, notes: Notes_contra, fields: FieldTally
     ) -> Iterable[Documents]:
         """Every record gives at least one document, in order, or goes to `reject`."""
+
+    def texts(self, record: Record) -> Iterable[str]:
+        """The record's own words among those that it would give, to hold against test sets."""
 
 
 class EncoderOptions(Protocol[Notes]):
@@ -60,10 +64,12 @@ class Written(msgspec.Struct, Generic[Notes]):
     eos_id: int | None
     notes: Notes
     fields: FieldTally
+    hits: Hits | None = None
 
 
-class WriteShard(msgspec.Struct, Generic[Notes]):
+class WriteShard(msgspec.Struct, Generic[Notes], omit_defaults=True):
     options: EncoderOptions[Notes]
+    screen: Screen | None = None
 
     @property
     def parse_special(self) -> bool:
@@ -76,14 +82,24 @@ class WriteShard(msgspec.Struct, Generic[Notes]):
         def write(reader: ShardReader, files: TaskFiles) -> Written[Notes]:
             options, dtype = self.options, id_dtype(size)
             notes, fields = options.new_notes(), FieldTally(min(reader.files))
+            screen, hits = self.screen, Hits()
             with ShardWriter(files, dtype, masked=options.masked, paired=options.paired) as writer:
                 for records in reader.batches():
+                    if screen:
+                        records = screen.keep(records, encoder.texts, reader.reject, hits)
                     for documents in encoder(records, reader.reject, notes, fields):
                         writer.add(documents)
             selecting = reader.condition and reader.condition.names
             fields.count_as_used(filter(None, [options.group_by, *(selecting or ())]))
             return Written(
-                writer.documents, writer.tokens, size, pad_id, encoder.eos_id, notes, fields
+                writer.documents,
+                writer.tokens,
+                size,
+                pad_id,
+                encoder.eos_id,
+                notes,
+                fields,
+                hits if screen else None,
             )
 
         return write

@@ -100,11 +100,12 @@ class StoredFields(msgspec.Struct):
 
 
 class Origin(msgspec.Struct):
-    """A run that tokenized some of the shards."""
+    """A run that tokenized some of the shards, and the test sets that it kept out."""
 
     job: StoredJob
     reading: StoredReading
     tokenizer_name: str
+    test_sets: list[StoredInput] = []
 
 
 class ShardInfo(msgspec.Struct):
@@ -135,7 +136,11 @@ class SplitInfo(msgspec.Struct):
 
 
 class SourceShare(msgspec.Struct):
-    """One source of a mix. `withheld` counts training documents that validation also had."""
+    """One source of a mix. `withheld` counts training documents that validation also had.
+
+    One that was given in epochs has them as `asked_epochs`, and a weight of 0. `left_out` counts
+    the documents that `--dedup` and `--exclude` took from it.
+    """
 
     name: str
     weight: float
@@ -143,6 +148,23 @@ class SourceShare(msgspec.Struct):
     share: float
     epochs: float
     withheld: int
+    left_out: int = 0
+    asked_epochs: float | None = None
+
+
+class FoundShare(msgspec.Struct):
+    """One test set. Of its `items`, so many were `found`, in so many `records`, now left out.
+
+    `unusable` items had nothing to look for. The texts came from its `fields`.
+    """
+
+    name: str
+    items: int
+    found: int
+    share: float
+    records: int
+    unusable: int
+    fields: list[str]
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -165,6 +187,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     fields: StoredFields = msgspec.field(default_factory=StoredFields)
     splits: dict[str, SplitInfo] = {}
     sources: list[SourceShare] = []
+    test_sets: list[FoundShare] = []
     origins: list[Origin]
     shards: list[ShardInfo]
     files: dict[str, StoredFile]

@@ -1,7 +1,6 @@
 """`tokenmill mix`: blend datasets by their share of tokens."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Annotated
@@ -11,89 +10,120 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, require_range
-from tokenmill.core.options import Flag, OutputFolder
+from tokenmill.core.options import Flag, OutputFolder, select
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.core.progress import warn
 from tokenmill.dataset.buckets import Buckets
 from tokenmill.dataset.deriving import derive
+from tokenmill.dataset.exclusion.options import (
+    NGRAM,
+    Exclude,
+    ExcludeFields,
+    ExcludeIdentity,
+    ExcludeOptions,
+)
+from tokenmill.dataset.exclusion.screen import Screen
 from tokenmill.dataset.indexing import Layout, Packing, SplitIndexer, ordinals
 from tokenmill.dataset.manifest import Manifest, SourceShare
 from tokenmill.dataset.mapping import map_table
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.reader import Dataset, open_dataset
+from tokenmill.dataset.shares import Amounts, Share, read_shares, target_tokens, warn_of_shares
+from tokenmill.dataset.sifting import Sieve
 from tokenmill.dataset.summary import DatasetSummary
 from tokenmill.dataset.tables import SPAN, Table
+from tokenmill.runner.executor import Workers
 
 _CANDIDATE = np.dtype([("key", "<u8"), ("span", SPAN), ("trained", "<u4")])
 _KEY = np.dtype([("key", "<u8")])
-_SHARE_WORTH_A_WARNING = 0.02
 
 
-class _Shares(msgspec.Struct):
-    weights: list[float]
+class _Recipe(msgspec.Struct):
+    """`dedup` is None rather than False, which equals the lack of it in a job that is stored."""
+
+    weights: list[float | str]
     tokens: int | None
+    dedup: bool | None
 
 
 def mix(
-    datasets: Annotated[Mapping[str, float] | Mapping[Path, float], Flag("DIR=WEIGHT")],
+    datasets: Annotated[Amounts | Sequence[str], Flag("DIR=WEIGHT")],
     output: OutputFolder,
     *,
     tokens: int | None = None,
     seq_len: int | None = None,
     pack: Packing | None = None,
     seed: int = 0,
+    dedup: bool = False,
+    exclude: Exclude = None,
+    exclude_field: ExcludeFields = None,
+    exclude_ngram: int = NGRAM,
+    workers: int | None = None,
     overwrite: bool = False,
 ) -> DatasetSummary:
-    """Blend datasets by their share of tokens.
+    """Blend datasets by their share of tokens, or by epochs.
 
     Each one's documents are repeated or sampled until it has its share. Validation is that of every
     source, once.
 
-    >>> mix({"web": 0.7, "code": 0.2, "chats": 0.1}, "blend", tokens=10**9)
+    >>> mix({"web": 0.7, "code": 0.3, "books": "2x"}, "blend", tokens=10**9)
 
     Args:
-        datasets: Each dataset's folder, with its weight.
+        datasets: Each dataset's folder, with its weight, or with its epochs as in books=2x.
         output: The folder to write.
-        tokens: Training tokens in all. Default: as many as the sources have.
+        tokens: Training tokens in all. Weights divide what the epochs leave. Default: those
+            epochs, and as many as the other sources have.
         seq_len: Tokens in a row. Default: the longest of the sources'.
-        pack: How documents fill rows. Default: `concat` if every source has it, else `best-fit`.
+        pack: How documents fill rows. Default: `none` for pairs, `concat` if every source has it,
+            else `best-fit`.
         seed: The seed of the sample and of the shuffle.
+        dedup: Drop exact duplicates across the sources, keeping the first.
+        exclude: A test set, in any input format. Records that overlap it are left out.
+        exclude_field: The test set's field, or dotted path, to look for. Default: all with text.
+        exclude_ngram: So many words in a row are an overlap. A shorter item must match whole.
+        workers: Processes that search for the test sets. Default: one for each core.
         overwrite: Replace the output of a different run, once the new one is whole.
     """
-    if not datasets:
-        raise TokenmillError("No dataset was given. Give each as DIR=WEIGHT.")
-    names, weights = [*map(str, datasets)], [*map(float, datasets.values())]
-    for name, weight in zip(names, weights, strict=True):
-        if not 0 < weight < math.inf:
-            raise TokenmillError(f"The weight of {name} must be a number above 0, not {weight}.")
+    shares, searchers = read_shares(datasets), Workers(workers)
+    names, excluding = [share.name for share in shares], select(ExcludeOptions, locals())
     if tokens is not None:
         require_range("--tokens", tokens, 1)
+        if not any(share.weight for share in shares):
+            raise TokenmillError("Every source is given in epochs, so leave out --tokens.")
     out, sources = DatasetOutput(output, overwrite=overwrite), [*map(open_dataset, names)]
     _check_tokenizers(names, sources)
-    all_concat = all(source.manifest.pack == "concat" for source in sources)
     layout = Layout(
         max(source.seq_len for source in sources) if seq_len is None else seq_len,
-        pack or ("concat" if all_concat else "best-fit"),
+        pack or _usual_packing(sources),
         seed,
     )
+    screen = Screen.of(excluding, out.path)
 
     def write_splits(manifest: Manifest) -> None:
-        held_out = _write_validation(out, manifest, sources)
+        sieve = Sieve(out, manifest, sources) if screen or dedup else None
+        if sieve:
+            sieve.sift(screen, dedup, searchers)
+        held_out, left_out = _write_validation(out, manifest, sources, sieve)
         pools = [
-            _Pool(name, source, first, manifest, held_out, out.scratch())
+            _Pool(name, source, first, manifest, held_out, sieve, out.scratch())
             for name, source, first in zip(names, sources, _first_shards(sources), strict=True)
         ]
-        total = tokens or sum(pool.tokens for pool in pools)
-        manifest.sources = _write_training(out, manifest, pools, weights, total)
+        manifest.sources = _write_training(out, manifest, pools, shares, tokens)
+        for source, count in zip(manifest.sources, left_out, strict=True):
+            source.left_out += count
 
-    summary = derive("mix", sources, out, layout, write_splits, _Shares(weights, tokens))
-    for source in summary.sources:
-        if abs(source.share - (asked := source.weight / sum(weights))) > _SHARE_WORTH_A_WARNING:
-            warn(
-                f"{source.name} has {source.share:.1%} of the tokens instead of {asked:.1%}, "
-                "because documents are taken whole. Raise --tokens, or split long documents."
-            )
+    amounts: list[float | str] = [share.weight or f"{share.epochs}x" for share in shares]
+    options = _Recipe(amounts, tokens, dedup or None), screen or ExcludeIdentity()
+    test_sets = [file.location for file in screen.files] if screen else []
+    summary = derive("mix", sources, out, layout, write_splits, *options, also_reads=test_sets)
+    warn_of_shares(summary.sources)
     return summary
+
+
+def _usual_packing(sources: list[Dataset]) -> Packing:
+    if any(source.manifest.paired for source in sources):
+        return "none"
+    return "concat" if all(source.manifest.pack == "concat" for source in sources) else "best-fit"
 
 
 def _check_tokenizers(names: list[str], sources: list[Dataset]) -> None:
@@ -130,29 +160,37 @@ def _first_shards(sources: list[Dataset]) -> list[int]:
     return [0, *accumulate(len(source.manifest.shards) for source in sources[:-1])]
 
 
-def _documents(source: Dataset, first_shard: int) -> Iterator[tuple[Table, Table]]:
+def _documents(
+    source: Dataset, first_shard: int, sieve: Sieve | None
+) -> Iterator[tuple[Table, Table]]:
     """Chunks of a split's spans, numbered as in the mix, with their documents' entries."""
     for spans in source.document_spans():
         entries = source.entries(spans)
         spans["shard"] += first_shard
+        if sieve:
+            kept = sieve.keeps(spans, entries)
+            spans, entries = spans[kept], entries[kept]
         yield spans, entries
 
 
 def _write_validation(
-    output: DatasetOutput, manifest: Manifest, sources: list[Dataset]
-) -> NDArray[np.uint64]:
-    """Return the content and group hashes of its documents, sorted, in a file."""
+    output: DatasetOutput, manifest: Manifest, sources: list[Dataset], sieve: Sieve | None
+) -> tuple[NDArray[np.uint64], list[int]]:
+    """Return its content and group hashes, sorted, in a file, and how many each source lost."""
     splits = [open_dataset(source.folder, "val") for source in sources]
     count, scratch = sum(split.info.documents for split in splits), output.scratch()
     indexer, hashes = SplitIndexer(output, manifest, "val", count), Buckets(scratch, 2 * count)
+    left_out = []
     for split, first_shard in zip(splits, _first_shards(sources), strict=True):
-        for spans, entries in _documents(split, first_shard):
+        left_out.append(split.info.documents)
+        for spans, entries in _documents(split, first_shard, sieve):
+            left_out[-1] -= len(spans)
             indexer.add(spans, int(entries["trained"].sum()))
             hashes.add(np.append(entries["content"][:, 0], entries["group"]).view(_KEY))
     indexer.write()
     with (scratch / "held-out").open("wb") as file:
         file.writelines(chunk.tobytes() for chunk in hashes.sorted())
-    return map_table(scratch / "held-out", "<u8")
+    return map_table(scratch / "held-out", "<u8"), left_out
 
 
 class _Pool:
@@ -165,14 +203,15 @@ class _Pool:
         first_shard: int,
         manifest: Manifest,
         held_out: NDArray[np.uint64],
+        sieve: Sieve | None,
         scratch: Path,
     ) -> None:
         def is_held_out(keys: Table) -> NDArray[np.bool_]:
             return held_out.searchsorted(keys, "right") > held_out.searchsorted(keys)
 
         self.name, self.candidates = name, Buckets(scratch, source.info.documents)
-        self.documents = self.tokens = self.copies = 0
-        for spans, entries in _documents(source, first_shard):
+        self.documents = self.tokens = self.copies = self.withheld = 0
+        for spans, entries in _documents(source, first_shard, sieve):
             kept = ~(is_held_out(entries["content"][:, 0]) | is_held_out(entries["group"]))
             chunk = np.empty(int(kept.sum()), _CANDIDATE)
             chunk["span"], chunk["trained"] = spans[kept], entries["trained"][kept]
@@ -182,8 +221,13 @@ class _Pool:
             self.candidates.add(chunk)
             self.documents += len(chunk)
             self.tokens += int(chunk["span"]["length"].sum())
-            self.copies = max(self.copies, int(spans["copy"].max()) + 1)
-        self.withheld = source.info.documents - self.documents
+            self.copies = max(self.copies, int(spans["copy"].max(initial=0)) + 1)
+            self.withheld += len(spans) - len(chunk)
+        self.left_out = source.info.documents - self.documents - self.withheld
+        if self.left_out and not self.tokens:
+            raise TokenmillError(
+                f"{name} has no training document left after --dedup or --exclude. Leave it out."
+            )
         if not self.tokens:
             raise TokenmillError(
                 f"{name} has no training document outside the mix's validation. Leave it out."
@@ -204,20 +248,33 @@ class _Pool:
 
 
 def _write_training(
-    output: DatasetOutput, manifest: Manifest, pools: list[_Pool], weights: list[float], total: int
+    output: DatasetOutput,
+    manifest: Manifest,
+    pools: list[_Pool],
+    shares: list[Share],
+    total: int | None,
 ) -> list[SourceShare]:
-    targets = [round(total * weight / sum(weights)) for weight in weights]
+    targets = target_tokens(shares, [pool.tokens for pool in pools], total)
     expected = sum(p.documents * t // p.tokens for p, t in zip(pools, targets, strict=True))
     indexer, drawn = SplitIndexer(output, manifest, "train", expected), list[int]()
     for pool, target in zip(pools, targets, strict=True):
         pool.draw(target, indexer)
         drawn.append(indexer.info.tokens - sum(drawn))
     if not sum(drawn):
-        raise TokenmillError(f"--tokens {total} is too few for one document. Raise it.")
+        raise TokenmillError(
+            f"{sum(targets):,} tokens are too few for one document. Raise --tokens, or the epochs."
+        )
     indexer.write()
     return [
         SourceShare(
-            pool.name, weight, count, count / sum(drawn), count / pool.tokens, pool.withheld
+            pool.name,
+            share.weight,
+            count,
+            count / sum(drawn),
+            count / pool.tokens,
+            pool.withheld,
+            pool.left_out,
+            share.epochs or None,
         )
-        for pool, weight, count in zip(pools, weights, drawn, strict=True)
+        for pool, share, count in zip(pools, shares, drawn, strict=True)
     ]

@@ -8,9 +8,11 @@ from tokenmill.core.progress import warn
 from tokenmill.core.table import reuse_note, table
 from tokenmill.dataset.conversion import live_counts, live_engine, live_fields
 from tokenmill.dataset.fields import FieldReport
-from tokenmill.dataset.manifest import Manifest, SourceShare, SplitInfo
+from tokenmill.dataset.manifest import FoundShare, Manifest, SourceShare, SplitInfo
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import engine_lines
+
+_MOST_FIELDS = 4
 
 
 class DatasetSummary(msgspec.Struct, kw_only=True):
@@ -20,6 +22,7 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
     has the job's own findings, such as unknown tokens. `reused` says that the dataset was already
     finished, and `resumed_shards` how many of its shards an earlier run had done. `fields` accounts
     for the records' fields, and `paired` says that each document is a preference pair.
+    `test_sets` has what `exclude` found of each.
     """
 
     output: str
@@ -39,6 +42,7 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
     resumed_shards: int = 0
     fields: FieldReport = msgspec.field(default_factory=FieldReport)
     paired: bool = False
+    test_sets: list[FoundShare] = []
 
     def split_table(self) -> list[tuple[object, ...]]:
         splits = [
@@ -57,6 +61,24 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
             ),
             *splits,
         ]
+
+    def source_table(self) -> list[tuple[object, ...]]:
+        sources = [
+            (s.name, asked, s.tokens, f"{s.share:.2%}", f"{s.epochs:.2f}", s.withheld, s.left_out)
+            for s in self.sources
+            for asked in [f"{s.asked_epochs:g}x" if s.asked_epochs else f"{s.weight:g}"]
+        ]
+        return [("source", "weight", "tokens", "share", "epochs", "withheld", "left out"), *sources]
+
+    def test_set_table(self) -> list[tuple[object, ...]]:
+        sets = [
+            (s.name, s.items, s.found, f"{s.share:.2%}", s.records, s.unusable, fields)
+            for s in self.test_sets
+            for fields in [
+                ", ".join(s.fields[:_MOST_FIELDS] + ["…"] * bool(s.fields[_MOST_FIELDS:]))
+            ]
+        ]
+        return [("test set", "items", "found", "share", "records", "unusable", "fields"), *sets]
 
     def findings(self) -> list[str]:
         counters, found = dict(self.counters), []
@@ -84,12 +106,9 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
             table(self.split_table()),
         ]
         if self.sources:
-            heading = ("source", "weight", "tokens", "share", "epochs", "withheld")
-            sources = [
-                (s.name, f"{s.weight:g}", s.tokens, f"{s.share:.2%}", f"{s.epochs:.2f}", s.withheld)
-                for s in self.sources
-            ]
-            lines += ["", table([heading, *sources])]
+            lines += ["", table(self.source_table())]
+        if self.test_sets:
+            lines += ["", table(self.test_set_table())]
         return "\n".join(lines)
 
 
@@ -114,6 +133,7 @@ def summarise(
         resumed_shards=resumed_shards,
         fields=live_fields(manifest.fields),
         paired=manifest.paired,
+        test_sets=manifest.test_sets,
     )
 
 

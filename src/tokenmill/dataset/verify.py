@@ -17,6 +17,7 @@ from tokenmill.core.progress import progress
 from tokenmill.dataset.conversion import live_job, live_parts, live_reading
 from tokenmill.dataset.deriving import tokenizer_folder
 from tokenmill.dataset.encoding import WriteShard
+from tokenmill.dataset.exclusion.screen import Screen
 from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, Origin, StoredInput, read_manifest
 from tokenmill.dataset.mapping import map_table
 from tokenmill.dataset.reader import Dataset, open_dataset
@@ -154,7 +155,8 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
         reasons.append("it has a template for chats with tools")
     options = msgspec.convert(asked, resolve(_ENCODER_OPTIONS[job.command]))
     stored = frozenset(manifest.files[shard_file(number, "ids")].checksum for number in numbers)
-    work, files = _WriteAndCompare(WriteShard(options), stored), [*map(_find_again, job.inputs)]
+    write = WriteShard(options, Screen.again(manifest.origins[origin]))
+    work, files = _WriteAndCompare(write, stored), [*map(_find_again, job.inputs)]
     shards = [live_parts(manifest.shards[number].parts) for number in numbers]
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -146,6 +146,10 @@ def dataset_page(inspection: Inspection) -> Html:
         html_table(summary.split_table()),
         tag("p", "; ".join(summary.findings()).capitalize()),
     ]
+    if summary.sources:
+        body += [tag("h2", "Sources"), html_table(summary.source_table())]
+    if summary.test_sets:
+        body += [tag("h2", "Test sets"), html_table(summary.test_set_table())]
     plots = [
         tag(
             "div",

@@ -54,6 +54,9 @@ class TextEncoder:
         self._eos = options.eos
         self.eos_id = tokenizer.token_to_id(self._eos)
 
+    def texts(self, record: Record) -> list[str]:
+        return [self._choice.text(record)]
+
     def __call__(
         self, records: list[Record], reject: Reject, notes: TextNotes, fields: FieldTally
     ) -> list[Documents]:

@@ -7,6 +7,7 @@ from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.options import Flag, OutputFolder, Separator, Template, Where, select
 from tokenmill.core.progress import warn
 from tokenmill.dataset.building import DatasetBuild, RowOptions
+from tokenmill.dataset.exclusion.options import NGRAM, Exclude, ExcludeFields, ExcludeOptions
 from tokenmill.dataset.holdout import PIECE_FIELDS
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.summary import DatasetSummary
@@ -36,6 +37,9 @@ def pretrain(
     group_by: str | None = None,
     seed: int = 0,
     dedup: bool = False,
+    exclude: Exclude = None,
+    exclude_field: ExcludeFields = None,
+    exclude_ngram: int = NGRAM,
     bos: Annotated[str | None, Flag("TOKEN|none")] = None,
     eos: Annotated[str | None, Flag("TOKEN")] = None,
     parse_special: bool = False,
@@ -72,6 +76,9 @@ def pretrain(
         group_by: Keep records that agree on this field, or dotted path, in one split.
         seed: The seed of the shuffle.
         dedup: Drop exact duplicates, keeping the first.
+        exclude: A test set, in any input format. Records that overlap it are left out.
+        exclude_field: The test set's field, or dotted path, to look for. Default: all with text.
+        exclude_ngram: So many words in a row are an overlap. A shorter item must match whole.
         bos: The token that starts a document. Default: the one that the tokenizer adds, if any.
         eos: The token that ends a document. Default: the tokenizer's.
         parse_special: Let text that spells a special token become it.
@@ -109,6 +116,7 @@ def pretrain(
         reading=ReadOptions(
             choice.plain_name, separator, encoding, wanted or None, limit, where=where
         ),
+        excluding=select(ExcludeOptions, locals()),
         rules=RejectionRules(strict, max_rejected),
         workers=Workers(workers, executor),
         to_ship=lambda notes, eos_id: as_trained(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.dataset.exclusion.items import ItemFile
+from tokenmill.dataset.exclusion.labels import with_bare_texts
 from tokenmill.dataset.exclusion.letters import edges, letters, quote, ranges
 from tokenmill.dataset.exclusion.runs import Texts, choose_runs, hash_stretches
 from tokenmill.dataset.exclusion.search import Patterns, Places
@@ -23,9 +24,10 @@ class Passage(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """The `items` that a record has, numbered through all the test sets, and how to say so."""
+    """The `items` that a record has, numbered through all the test sets, and their `sets`."""
 
     items: list[int]
+    sets: list[int]
     detail: str
 
 
@@ -40,8 +42,13 @@ class ItemIndex:
         self.names, self.fields = [each.name for each in sets], [each.fields for each in sets]
         self.sets = np.arange(len(sets)).repeat([len(each.items) for each in sets])
         self._lines = np.array([item.line for item in items])
-        self._texts = [text for item in items for text in item.texts]
-        texts = Texts.of([item.texts for item in items])
+        wordings = [
+            texts
+            for each in sets
+            for texts in with_bare_texts([item.texts for item in each.items], length)
+        ]
+        self._texts = [text for texts in wordings for text in texts]
+        texts = Texts.of(wordings)
         self._items, self._text_starts = texts.items, texts.offsets[texts.firsts]
         runs = choose_runs(texts, self.sets, length)
         starts, sizes = runs["start"].astype(np.intp), runs["size"].astype(np.intp)
@@ -98,7 +105,7 @@ class ItemIndex:
         hits = [f'{self.place(item)}: "{self._quote(runs[item])}"' for item in items[:_MOST_LISTED]]
         if more := items[_MOST_LISTED:]:
             hits.append(f"and {len(more):,} more")
-        return Overlap(items, "; ".join(hits))
+        return Overlap(items, np.unique(self.sets[items]).tolist(), "; ".join(hits))
 
     def place(self, item: int) -> str:
         return f"{self.names[self.sets[item]]}, line {self._lines[item]}"

@@ -28,7 +28,7 @@ class Item(NamedTuple):
 
 
 class ItemFile(NamedTuple):
-    """One test set. `fields` are those that its items' texts came from."""
+    """One test set. `fields` are the outermost of those that its items' texts came from."""
 
     name: str
     items: list[Item]
@@ -117,7 +117,7 @@ def _structured(
     if items and not read:
         where = f" in --exclude-field {' or '.join(fields)}" if fields else ""
         raise TokenmillError(f"The test set {file.name} has no text{where}. {_listed(own)}")
-    return ItemFile(file.name, items, list(read))
+    return ItemFile(file.name, items, sorted(read, key=lambda name: name.count("."))[:_MOST_NAMED])
 
 
 def _is_within(path: str, field: str) -> bool:
@@ -131,10 +131,10 @@ def _listed(names: dict[str, None]) -> str:
 
 def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """Every string within a value, with its dotted path."""
-    if isinstance(value, str) and value.startswith(('[{"', '["', '{"')):
-        with suppress(ValueError, RecursionError):  # tables hold messages and arguments as JSON
-            value = msgspec.json.decode(value)
     if isinstance(value, str):
+        if value.startswith(('[{"', '["', '{"')):  # tables hold messages and arguments as JSON
+            with suppress(ValueError, RecursionError):
+                yield from texts_in(msgspec.json.decode(value), path)
         yield path, value
     elif isinstance(value, dict | list | tuple):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):

@@ -20,7 +20,7 @@ _KANA = "\u3041-\u30ff\u31f0-\u31ff\uff66-\uff9f"
 _ALPHABETS = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
 _UNSPACED = _HAN + _KANA + _ALPHABETS
 _WORD = re.compile(rf"[^\s{_UNSPACED}]+|[{_HAN}]|[{_KANA}]{{1,2}}|[{_ALPHABETS}]{{1,4}}")
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
+has_unspaced = re.compile(f"[{_UNSPACED}]").search
 _INVISIBLE = re.compile("[\u034f\u180b-\u180f\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _LOWER = bytes(range(256)).lower()
 _NOT_LETTERS = bytes(code for code in range(128) if not chr(code).isalnum())
@@ -76,7 +76,7 @@ class _Table:
             self.starts[new] = len(self.cells) + counts.cumsum() - counts
             self.cells = np.append(self.cells, np.frombuffer(padded, "<u4"))
             self.first_cells[new] = self.cells[self.starts[new]]
-            self.unspaced[new] = [bool(_IS_UNSPACED(each)) for each in characters]
+            self.unspaced[new] = [bool(has_unspaced(each)) for each in characters]
             self.sizes[new] = lengths
         return self.sizes.take(codes)
 

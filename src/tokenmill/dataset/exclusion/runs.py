@@ -17,6 +17,7 @@ from tokenmill.dataset.exclusion.letters import (
     INSIDE_A_WORD,
     LINE_EDGE,
     WORD_EDGE,
+    has_unspaced,
     letters,
     ranges,
     words,
@@ -151,10 +152,13 @@ def _wholes(
             size = offsets[part.stop] - offsets[part.start]
             if covered[text] or not whole:
                 continue
-            if size >= SHORTEST and (len(part) >= TELLING_WORDS or size >= TELLING_BYTES):
+            count = len(part)
+            if has_unspaced(texts.letters[offsets[part.start] : offsets[part.stop]].decode()):
+                count = 2 * count // 3  # eight Chinese characters may well be one name
+            if size >= SHORTEST and (count >= TELLING_WORDS or size >= TELLING_BYTES):
                 yield part.start, part.stop, WORD_EDGE
             elif size >= SHORTEST and text in main:
-                yield part.start, part.stop, WORD_EDGE if len(part) >= FEW_WORDS else LINE_EDGE
+                yield part.start, part.stop, WORD_EDGE if count >= FEW_WORDS else LINE_EDGE
             # Filled into a template, even a number tells the text from the others.
             if part != whole and offsets[whole.stop] - offsets[whole.start] >= SHORTEST:
                 yield whole.start, whole.stop, WORD_EDGE

@@ -21,9 +21,13 @@ Hashes = NDArray[np.uint64]
 # A window's width and stride, in bytes. A pattern needs `width + stride - 1`.
 _SHAPES = ((24, 8), (16, 4), (8, 4))
 SHORTEST = sum(_SHAPES[-1]) - 1
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+# So few patterns mark little even with the narrowest window, which spares a pass over the text.
+_FEW_PATTERNS = 500
+_FACTORS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
 _SLOTS_FOR_EACH_WINDOW = 32
-_BLOCK = 2**17
+# Hashing goes by blocks that fit the processor's cache, and the rest by batches of them.
+_BLOCK = 2**16
+_BATCH = 4 * _BLOCK
 
 
 def _eights(text: bytes) -> Hashes:
@@ -32,11 +36,10 @@ def _eights(text: bytes) -> Hashes:
 
 
 def _hash(parts: list[Hashes]) -> Hashes:
-    hashes = parts[0] * _ODD
-    for part in parts[1:]:
-        hashes ^= hashes >> np.uint64(32)
-        hashes += part
-        hashes *= _ODD
+    """Quick rather than strong: a collision costs only a comparison."""
+    hashes = parts[0] * _FACTORS[0]
+    for part, factor in zip(parts[1:], _FACTORS[1:], strict=False):
+        hashes += part * factor
     return hashes
 
 
@@ -45,7 +48,8 @@ class _Group:
 
     def __init__(self, width: int, stride: int, text: Hashes, starts: Places, sizes: Places):
         self._width, self._stride = width, stride
-        bits = max((len(starts) * stride * _SLOTS_FOR_EACH_WINDOW // 2).bit_length(), 16)
+        bits = max((len(starts) * stride * _SLOTS_FOR_EACH_WINDOW // 2).bit_length(), 21)
+        self._is_sparse = len(starts) <= _FEW_PATTERNS  # then a byte that is set says enough
         self._shift, self._marks = np.uint64(67 - bits), np.zeros(2 ** (bits - 3), np.uint8)
         for offset in range(stride):
             np.bitwise_or.at(self._marks, *self._slots(self._windows(text, starts + offset)))
@@ -70,18 +74,21 @@ class _Group:
         return (hashes >> self._shift).view(np.intp), one << (below & 7) | one << (below >> 5)
 
     def _marked(self, hashes: Hashes) -> Places:
+        if self._is_sparse:
+            return np.flatnonzero(self._marks.take((hashes >> self._shift).view(np.intp)) != 0)
         places, bits = self._slots(hashes)
         return np.flatnonzero(self._marks.take(places) & bits == bits)
 
     def find(self, text: Hashes) -> Iterator[tuple[Places, Places]]:
         width, stride = self._width, self._stride
         end = len(text) + 8 - width
-        for first in range(0, end, _BLOCK):
-            last = min(first + _BLOCK, end)
-            sampled = _hash([text[first + n : last + n : stride] for n in range(0, width, 8)])
-            marked = first + stride * self._marked(sampled)
-            if not len(marked):
-                continue
+        for batch in range(0, end, _BATCH):
+            found = []
+            for first in range(batch, min(batch + _BATCH, end), _BLOCK):
+                last = min(first + _BLOCK, end)
+                sampled = _hash([text[first + n : last + n : stride] for n in range(0, width, 8)])
+                found.append(first + stride * self._marked(sampled))
+            marked = np.concatenate(found)
             starts = (marked[:, None] - np.arange(stride)).ravel()
             starts = starts[starts >= 0]
             heads = self._windows(text, starts)
@@ -105,6 +112,8 @@ class Patterns:
         self._groups = []
         for width, stride in _SHAPES:
             fits = sizes >= width + stride - 1
+            if (width, stride) == _SHAPES[1] and len(sizes) <= _FEW_PATTERNS and not fits.all():
+                continue
             if fits.any():
                 self._groups.append(_Group(width, stride, _eights(text), starts[fits], sizes[fits]))
             starts, sizes = starts[~fits], sizes[~fits]

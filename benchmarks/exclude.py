@@ -1,0 +1,48 @@
+"""Time `pretrain` and `mix` with and without `--exclude`, as whole commands on one worker."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from measure import TOKENMILL, measure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="JSON Lines with a text field")
+    parser.add_argument("test_set", type=Path)
+    parser.add_argument("tokenizers", nargs="+")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    for tokenizer in arguments.tokenizers:
+        print(tokenizer)
+        with tempfile.TemporaryDirectory() as built:
+            pretrain = ["pretrain", arguments.corpus, "-t", tokenizer]
+            measure([*TOKENMILL, *pretrain, "-o", built])
+            compare(pretrain, arguments.test_set, arguments.runs)
+            compare(["mix", f"{built}=1"], arguments.test_set, arguments.runs)
+
+
+def timed(*command):
+    with tempfile.TemporaryDirectory() as out:
+        return measure([*TOKENMILL, *command, "--workers", 1, "--json", "-o", out])
+
+
+def compare(command, test_set, runs):
+    pairs = [(timed(*command), timed(*command, "--exclude", test_set)) for _ in range(runs)]
+    plain, excluding = (
+        sorted(side, key=lambda run: run.cpu_seconds)[runs // 2]
+        for side in zip(*pairs, strict=True)
+    )
+    left_out = json.loads(excluding.output)["records"]["left_out"]
+    print(f"  {command[0]:<9} {plain}")
+    print(
+        f"  --exclude {excluding}  {excluding.cpu_seconds / plain.cpu_seconds:.2f} times the CPU, "
+        f"{left_out:,} left out",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    main()
