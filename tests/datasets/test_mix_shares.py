@@ -92,3 +92,19 @@ def test_a_source_that_dedup_empties_is_named(build, tmp_path):
     a, b = build("a", sentences(20)), build("b", sentences(10))
     with pytest.raises(TokenmillError, match="b has no training document left after --dedup"):
         tokenmill.mix({a: 1, b: 1}, tmp_path / "o", dedup=True)
+
+
+def test_a_long_text_that_is_cut_keeps_its_head_for_training(build, tmp_path):
+    book, short = " ".join(sentences(400, 7)), sentences(20)
+    cut, whole = build("cut", [book], val=0.1), build("whole", [book, *short], val=0)
+    [head], [tail] = documents(cut), documents(cut, "val")
+    for name, dedup, counts in (("o", False, (1, 0)), ("p", True, (0, 1))):
+        summary = tokenmill.mix({whole: "1x", cut: "1x"}, tmp_path / name, dedup=dedup)
+        assert set(documents(tmp_path / name)) == set(documents(whole)) - {head + tail} | {head}
+        assert list(documents(tmp_path / name, "val")) == [tail]
+        assert (summary.sources[0].withheld, summary.sources[0].left_out) == counts
+        assert all(split.trained_tokens == split.tokens for split in summary.splits.values())
+
+    other, quoted = build("other", short), iter([book[-300:]])
+    with pytest.raises(TokenmillError, match="cut has no training document left"):
+        tokenmill.mix({other: 1, cut: 1}, tmp_path / "q", exclude=quoted)

@@ -89,6 +89,7 @@ def test_a_changed_test_set_is_another_run(tiny, corpus, exam, tmp_path):
     assert run(overwrite=True).records.left_out == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_shards")
 def test_workers_change_nothing(tiny, corpus, exam, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.dataset.shards.workers_worth_starting", lambda parts: 2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -166,6 +166,8 @@ def _documents(
     """Chunks of a split's spans, numbered as in the mix, with their documents' entries."""
     for spans in source.document_spans():
         entries = source.entries(spans)
+        # A long text may be cut between the splits. Those with a mask never are.
+        entries["trained"] = np.minimum(entries["trained"], spans["length"])
         spans["shard"] += first_shard
         if sieve:
             kept = sieve.keeps(spans, entries)
@@ -173,24 +175,52 @@ def _documents(
         yield spans, entries
 
 
+class _HeldOut(NamedTuple):
+    """What validation has.
+
+    `hashes` are those of its whole documents' contents and groups, sorted, in a file. `tails` has
+    the token from which it holds each long text that was cut, by the text's hash.
+    """
+
+    hashes: NDArray[np.uint64]
+    tails: dict[int, int]
+
+    def overlaps(self, spans: Table, entries: Table) -> NDArray[np.bool_]:
+        contents, groups = entries["content"][:, 0], entries["group"]
+        found = np.zeros(len(spans), np.bool_)
+        for keys in (contents, groups):
+            found |= self.hashes.searchsorted(keys, "right") > self.hashes.searchsorted(keys)
+        if self.tails:
+            cut = np.array([*self.tails], np.uint64)
+            found |= np.isin(groups, cut) & (groups != contents)  # a piece of such a text
+            for index in np.flatnonzero(np.isin(contents, cut)):
+                found[index] |= spans["length"][index] > self.tails[int(contents[index])]
+        return found
+
+
 def _write_validation(
     output: DatasetOutput, manifest: Manifest, sources: list[Dataset], sieve: Sieve | None
-) -> tuple[NDArray[np.uint64], list[int]]:
-    """Return its content and group hashes, sorted, in a file, and how many each source lost."""
+) -> tuple[_HeldOut, list[int]]:
+    """Return what it holds, and how many of each source's documents the `sieve` took from it."""
     splits = [open_dataset(source.folder, "val") for source in sources]
     count, scratch = sum(split.info.documents for split in splits), output.scratch()
     indexer, hashes = SplitIndexer(output, manifest, "val", count), Buckets(scratch, 2 * count)
-    left_out = []
+    left_out, tails = [], dict[int, int]()
     for split, first_shard in zip(splits, _first_shards(sources), strict=True):
         left_out.append(split.info.documents)
         for spans, entries in _documents(split, first_shard, sieve):
             left_out[-1] -= len(spans)
             indexer.add(spans, int(entries["trained"].sum()))
+            starts = spans["start"] - entries["start"]
+            for index in np.flatnonzero(starts):
+                key, start = int(entries["content"][index, 0]), int(starts[index])
+                tails[key] = min(tails.get(key, start), start)
+            entries = entries[starts == 0]
             hashes.add(np.append(entries["content"][:, 0], entries["group"]).view(_KEY))
     indexer.write()
     with (scratch / "held-out").open("wb") as file:
         file.writelines(chunk.tobytes() for chunk in hashes.sorted())
-    return map_table(scratch / "held-out", "<u8"), left_out
+    return _HeldOut(map_table(scratch / "held-out", "<u8"), tails), left_out
 
 
 class _Pool:
@@ -202,17 +232,14 @@ class _Pool:
         source: Dataset,
         first_shard: int,
         manifest: Manifest,
-        held_out: NDArray[np.uint64],
+        held_out: _HeldOut,
         sieve: Sieve | None,
         scratch: Path,
     ) -> None:
-        def is_held_out(keys: Table) -> NDArray[np.bool_]:
-            return held_out.searchsorted(keys, "right") > held_out.searchsorted(keys)
-
         self.name, self.candidates = name, Buckets(scratch, source.info.documents)
         self.documents = self.tokens = self.copies = self.withheld = 0
         for spans, entries in _documents(source, first_shard, sieve):
-            kept = ~(is_held_out(entries["content"][:, 0]) | is_held_out(entries["group"]))
+            kept = ~held_out.overlaps(spans, entries)
             chunk = np.empty(int(kept.sum()), _CANDIDATE)
             chunk["span"], chunk["trained"] = spans[kept], entries["trained"][kept]
             chunk["key"] = scramble(

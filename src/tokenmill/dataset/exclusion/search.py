@@ -37,7 +37,7 @@ def _eights(text: bytes) -> Hashes:
 
 def _hash(parts: list[Hashes]) -> Hashes:
     """Quick rather than strong: a collision costs only a comparison."""
-    hashes = parts[0] * _FACTORS[0]
+    hashes: Hashes = parts[0] * _FACTORS[0]
     for part, factor in zip(parts[1:], _FACTORS[1:], strict=False):
         hashes += part * factor
     return hashes
