@@ -91,6 +91,7 @@ class WriteShard(msgspec.Struct, Generic[Notes], omit_defaults=True):
                         writer.add(documents)
             selecting = reader.condition and reader.condition.names
             fields.count_as_used(filter(None, [options.group_by, *(selecting or ())]))
+            fields.first_file = 0  # a later build may find the shard elsewhere in the input
             return Written(
                 writer.documents,
                 writer.tokens,
