@@ -187,6 +187,10 @@ def own_faults(source, messages, tools, text, spans):
         if {trained(at) for at in range(*word.span())} != {word[1] == "Say"}:
             yield f"{word[0]} is on the wrong side"
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    said = text.find("SayFirst")
+    if said > text.find("HearParis") > 0:  # the text beside a call follows the call's result
+        apart = [span for span in spans if span[0] == said and text[span[1] - 1] == ">"]
+        spans = [span for span in spans if span not in apart]
     if len(turns) != len(spans):
         yield f"{len(spans)} spans for {len(turns)} turns"
     for turn, (start, end) in zip(turns, spans, strict=False):

@@ -12,6 +12,7 @@ _HOMES = {
     "Tokenizer": "tokenizer:Tokenizer",
     "TokenmillError": "core.errors:TokenmillError",
     "asm": "asm",
+    "count": "text.count:count",
     "export": "exporters.export:export",
     "inspect": "dataset.inspection:inspect",
     "mix": "dataset.mix:mix",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from tokenmill.dataset.repack import repack as repack
     from tokenmill.dataset.verify import verify as verify
     from tokenmill.exporters.export import export as export
+    from tokenmill.text.count import count as count
     from tokenmill.text.pretrain import pretrain as pretrain
     from tokenmill.text.split import split as split
     from tokenmill.text.split import split_text as split_text

@@ -55,6 +55,13 @@ WRITERS = {
         "inputs/chats.jsonl",
         finishes=True,
     ),
+    "preference": Writer(
+        lambda out, n, **o: tokenmill.preference(
+            TEXT, TOKENIZER, out, seed=n, user="{{ text }}", assistant="a", rejected="b", **ONE, **o
+        ),
+        TEXT,
+        finishes=True,
+    ),
     "split": Writer(
         lambda out, n, **o: tokenmill.split(TEXT, TOKENIZER, out, max_tokens=16 + n, **ONE, **o),
         TEXT,
@@ -153,7 +160,7 @@ WRITERS = {
 
 
 def test_no_command_is_left_out():
-    assert COMMANDS.keys() - WRITERS.keys() == {"verify", "model eval"}
+    assert COMMANDS.keys() - WRITERS.keys() == {"count", "verify", "model eval"}
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ GROUPS = {
 
 # The words that are typed, the function under `tokenmill`, and the line in the list of commands.
 COMMANDS = {
+    "count": ("text.count:count", "Count tokens and lengths, without writing a dataset."),
     "pretrain": ("text.pretrain:pretrain", "Tokenize, shuffle and pack text into rows."),
     "sft": ("chat.sft:sft", "Turn conversations into rows with loss masks."),
     "preference": ("chat.preference:preference", "Turn chosen and rejected answers into pairs."),

@@ -44,8 +44,20 @@ def find_files(
     What can be read only once is copied to `spool`, or to one that lasts as long as the process.
     Of a data set with splits, these are the files to train on, or else those for `evaluation`.
     """
+    sources = find_sources(inputs, output, spool, evaluation=evaluation)
+    return [file for _, files in sources for file in files]
+
+
+def find_sources(
+    inputs: Inputs,
+    output: Path | None = None,
+    spool: Spool | None = None,
+    *,
+    evaluation: bool = False,
+) -> list[tuple[str, list[InputFile]]]:
+    """The same files, under a name for the input that led to them."""
     spool = spool or _spool_of_the_process()
-    files: dict[str, InputFile] = {}
+    sources, seen = [], set[str]()
     copied: dict[str, list[InputFile]] = {}
     for source in sources_in(inputs):
         if not isinstance(source, str):
@@ -53,13 +65,19 @@ def find_files(
         else:
             found = copied.get(source) or _expand(source, output, spool, evaluation)
             copied[source] = [file for file in found[:1] if file.copy and len(found) == 1]
+        files = []
         for file in found:
-            if file.location in files:
+            if file.location in seen:
                 warn(f"{file.name} is named more than once, and is read once.")
-            files.setdefault(file.location, file)
-    if not files:
+            else:
+                seen.add(file.location)
+                files.append(file)
+        if files:
+            is_many = isinstance(source, str) and len(found) > 1
+            sources.append((without_secrets(source) if is_many else files[0].name, files))
+    if not sources:
         raise TokenmillError("No input was given.")
-    return list(files.values())
+    return sources
 
 
 def _list(text: str, spool: Spool) -> Listing:
