@@ -162,6 +162,10 @@ def _unpickled(identity: tuple[Any, ...], index: ItemIndex) -> Screen:
 
 def _find_again(file: StoredInput) -> InputFile:
     """Where it was, or under the name that was typed, in case its folder has moved."""
+    if InputFile(file.name, file.location, file.size).is_one_shot:
+        raise TokenmillError(
+            f"--retokenize needs the test set again, and {file.name} could be read only once."
+        )
     for place in (file.location, file.name):
         if is_url(file.location) or os.path.isfile(place):
             return msgspec.structs.replace(find_files(place)[0], name=file.name)
