@@ -189,8 +189,9 @@ def own_faults(source, messages, tools, text, spans):
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     said = text.find("SayFirst")
     if said > text.find("HearParis") > 0:  # the text beside a call follows the call's result
-        apart = [span for span in spans if span[0] == said and text[span[1] - 1] == ">"]
-        spans = [span for span in spans if span not in apart]
+        apart = [span for span in spans if span[0] == said]
+        runs_on = "SayFirst.SayOne" in text
+        spans = [span for span in spans if runs_on or span not in apart]
     if len(turns) != len(spans):
         yield f"{len(spans)} spans for {len(turns)} turns"
     for turn, (start, end) in zip(turns, spans, strict=False):

@@ -11,7 +11,15 @@ from tokenmill.chat.template import ChatTemplate
 from tokenmill.chat.watcher import HOLE
 from tokenmill.core.errors import RecordError
 
-ODD_ONES = ["deepseek_r1_distill", "gemma4", "glm5", "gptoss", "idefics3", "llama3_1_v2"]
+ODD_ONES = [
+    "deepseek_r1_distill",
+    "gemma4",
+    "gemma4_v10",
+    "glm5",
+    "gptoss",
+    "idefics3",
+    "llama3_1_v2",
+]
 ODD_ONES += ["mistral", "nemotron_3_nano", "olmo3_instruct", "phi3", "qwen3", "qwen3_5_think"]
 
 
@@ -135,3 +143,17 @@ def test_the_date_is_fixed_unless_set():
     assert ChatTemplate(source, {"date": "2026-03-04"}).render([]) == "04 Mar 2026"
     with pytest.raises(TokenmillError, match="not a date"):
         ChatTemplate(source, {"date": "soon"})
+
+
+@pytest.mark.parametrize(("name", "end"), [("gemma4", "<turn|>⟧\n⟦"), ("gemma4_v10", "")])
+def test_gemma_4_trains_the_text_that_follows_its_calls_results(survey, name, end):
+    source = (survey["FOLDER"] / f"{name}.jinja").read_text(encoding="utf-8")
+    files = {"tokenizer.json": survey["byte_tokenizer"](source).to_str().encode()}
+    step = [assistant("T", tool_calls=[{"name": "f"}]), {"role": "tool", "content": "R"}]
+    encode = encoder_for(Tokenizer(files, name, "reference"), source)
+    [text] = encode({"messages": [user("Q"), *step, *step, assistant("A")]}).texts
+    call = "<|tool_call>call:f{}<tool_call|><|tool_response>"
+    result = 'response:f{value:<|"|>R<|"|>}<tool_response|>'
+    assert text.partition("model\n")[2] == f"⟦{call}⟧{result}⟦T{end}" + (
+        f"{call}⟧{result}⟦T{end}A<turn|>⟧\n"
+    )

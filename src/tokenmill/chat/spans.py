@@ -160,7 +160,12 @@ class SpanFinder:
         ):
             start, _ = self._start(anchored, prompt, tools, index, at)
             tail = self.template.render([*before, *said], tools).partition(anchor(turn, place))[2]
-            bounds += start, self._end(anchored.text, at, tail, turn)
+            goes_on = place is Place.END and after < len(messages)
+            goes_on = goes_on and messages[after]["role"] == "assistant"
+            if goes_on and not anchored.text.startswith(tail.rstrip(), at):
+                bounds += start, at  # the next message continues the text, with no end between
+            else:
+                bounds += start, self._end(anchored.text, at, tail, turn)
             if anchored.messages_between(*bounds[-2:]) != {turn}:
                 raise _unmaskable(f"the template mixes message {turn} with other messages")
         return bounds
@@ -199,6 +204,12 @@ class SpanFinder:
             if header.strip() and header not in prompt and anchored.text.startswith(header, start):
                 start += len(header)
             return start, True
+        caller = next((i for i in range(previous, -1, -1) if anchored.after(i, Place.CALL)), turn)
+        said, spoke, _ = prompt.partition(anchor(caller, Place.END))
+        if spoke and anchored.text.startswith(said + spoke, origin):
+            # It comes straight after a text that follows the results, with a header or without.
+            start = origin + len(said + spoke)
+            return start + len(self._header) * anchored.text.startswith(self._header, start), True
         agreed = self._agreement(prompt, anchored.text[origin : origin + len(prompt) + 80])
         header = prompt[self._agreement(prompt, tail(prompt=False)) : agreed]
         # A prompt may go on to open the reasoning, which finished turns leave out or close.

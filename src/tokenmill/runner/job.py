@@ -20,7 +20,7 @@ REVISIONS = {
     "split": 2,
     "repack": 1,
     "mix": 2,
-    "export": 1,
+    "export": 2,
     "asm build": 1,
     "decompile run": 1,
     "model train": 0,
