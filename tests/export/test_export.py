@@ -92,6 +92,12 @@ def test_nano_sets_share_a_folder(narrow, chats, tmp_path):
     assert names == {"pt_train_0", "pt_train_1", "sft_train"}
 
 
+def test_a_set_of_another_tokenizer_gets_a_warning(narrow, wide, tmp_path, caplog):
+    for number, built in enumerate([narrow, narrow, wide]):
+        tokenmill.export(built.folder, tmp_path, format="nano", number=number, overwrite=True)
+        assert ("another tokenizer" in caplog.text) == (built is wide)
+
+
 def test_the_command_prints_settings_and_warns_of_an_empty_split(build, tmp_path):
     output = tmp_path / "my data"
     arguments = ("export", build(val=0).folder, "-o", output, "--format", "megatron")

@@ -123,3 +123,15 @@ def test_a_single_long_text_holds_out_its_end(tiny, tmp_path, pack):
     assert [*head.ids, *tail.ids][1:-1] == list(whole)
     assert len(tail.ids) == pytest.approx(len(whole) / 10, abs=1)
     assert tokenmill.verify(out, retokenize=True).tokens == len(whole) + 2
+
+
+def test_equal_texts_that_their_groups_part_are_counted(build, caplog):
+    records = [{"text": "same", "site": n} for n in range(20)]
+    summary, texts = build(records, group_by="site", val=0.5)
+    assert 0 < summary.counters["training_documents_also_in_validation"] == len(texts) < 20
+    assert "--dedup" in caplog.text
+
+
+def test_split_names_the_field_that_it_used(tiny, tmp_path):
+    summary = tokenmill.split([{"text": "a", "content": "b"}], tiny, tmp_path / "pieces.jsonl")
+    assert "Fields     'text'" in summary.describe()

@@ -28,12 +28,12 @@ from tokenmill.dataset.encoding import EncoderOptions, Notes, WriteShard, Writte
 from tokenmill.dataset.exclusion.options import ExcludeIdentity, ExcludeOptions
 from tokenmill.dataset.exclusion.screen import Screen
 from tokenmill.dataset.fields import report_fields
-from tokenmill.dataset.holdout import LONG_TEXT_TOKENS, Tails, held_out
+from tokenmill.dataset.holdout import Tails, held_out
 from tokenmill.dataset.indexing import Layout, SplitIndexer
 from tokenmill.dataset.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest, Origin, ShardInfo
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
-from tokenmill.dataset.summary import DatasetSummary, summarise, warn_of_empty_splits
+from tokenmill.dataset.summary import LEAKS, DatasetSummary, summarise, warn_of_splits
 from tokenmill.dataset.tables import DOCUMENT, Table, id_dtype, read_chunks, shard_file, whole_spans
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import Job
@@ -117,7 +117,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
             manifest.receipts = run.receipts
             output.publish_dataset(manifest)
         summary = summarise(output.path, manifest, resumed_shards=run.runner.reused)
-        warn_of_empty_splits(summary, self.rows.val)
+        warn_of_splits(summary, self.rows.val)
         return summary, notes
 
     def _describe(self, job: Job, run: ShardedRun[Written[Notes]], notes: Notes) -> Manifest:
@@ -210,9 +210,10 @@ def _divide(
     train = SplitIndexer(output, manifest, "train", total)
     val = SplitIndexer(output, manifest, "val", total)
     tokens, tails = sum(shard.tokens for shard in manifest.shards), None
-    if 0 < rows.val < 1 and not manifest.masked and tokens >= LONG_TEXT_TOKENS * total:
+    if 0 < rows.val < 1 and not manifest.masked and Tails.may_cut(total, tokens):
         tables = (table for _, _, table in document_tables(output.staged, manifest))
         tails = Tails.if_needed(tables, rows.val, rows.val_seed)
+    held: list[Table] = []
     ordinal, ahead = 0, np.empty(0, np.uint64)
     for shard, first, table in document_tables(output.staged, manifest):
         end = ordinal + len(table)
@@ -234,4 +235,20 @@ def _divide(
         is_val = held_out(table["group"], rows.val, rows.val_seed)
         for indexer, chosen in ((train, kept & ~is_val), (val, kept & is_val)):
             indexer.add(spans.compress(chosen), int(table["trained"][chosen].sum()))
+        if rows.val and not rows.dedup:
+            held.append(table["content"][is_val & (table["content"][:, 0] != table["group"]), 0])
+    if sum(map(len, held)):
+        _count_leaks(output.staged, manifest, rows, np.unique(np.concatenate(held)))
     return [train, val]
+
+
+def _count_leaks(folder: Path, manifest: Manifest, rows: RowOptions, held: Table) -> None:
+    """Equal texts part when their groups do. `held` has the hashes of those in validation."""
+    leaks = 0
+    for _, _, table in document_tables(folder, manifest):
+        trained = table["content"][~held_out(table["group"], rows.val, rows.val_seed), 0]
+        leaks += int(
+            np.count_nonzero(held.searchsorted(trained, "right") > held.searchsorted(trained))
+        )
+    if leaks:
+        manifest.counters[LEAKS] = leaks

@@ -15,8 +15,8 @@ from tokenmill.sources.records import Record, content_hash
 
 # The fields that `tokenmill split` gives each piece.
 PIECE_FIELDS = ("split_document", "split_piece", "split_start")
-# The mean length from which documents may be cut for validation.
-LONG_TEXT_TOKENS = 4096
+# The length from which a lone document may be cut for validation, and the mean for several.
+_LONG_ALONE, _LONG = 256, 4096
 
 
 def held_out(groups: NDArray[np.uint64], share: float, val_seed: int) -> NDArray[np.bool_]:
@@ -30,6 +30,10 @@ class Tails:
 
     def __init__(self, tokens: Mapping[int, int], share: float) -> None:
         self._left = {file: total - max(round(total * share), 1) for file, total in tokens.items()}
+
+    @staticmethod
+    def may_cut(documents: int, tokens: int) -> bool:
+        return tokens >= (_LONG_ALONE if documents == 1 else _LONG * documents)
 
     @classmethod
     def if_needed(cls, tables: Iterable[Table], share: float, val_seed: int) -> "Tails | None":

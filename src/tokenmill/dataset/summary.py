@@ -14,6 +14,8 @@ from tokenmill.tokenizer.report import engine_lines
 
 _MOST_FIELDS = 4
 
+LEAKS = "training_documents_also_in_validation"
+
 
 class DatasetSummary(msgspec.Struct, kw_only=True):
     """What a dataset holds, and how it was made.
@@ -137,7 +139,12 @@ def summarise(
     )
 
 
-def warn_of_empty_splits(summary: DatasetSummary, val: float) -> None:
+def warn_of_splits(summary: DatasetSummary, val: float) -> None:
+    if leaks := summary.counters.get(LEAKS):
+        warn(
+            f"{leaks:,} training document(s) equal one in validation, since their groups differ. "
+            "--dedup keeps one of each."
+        )
     if val and not summary.splits["val"].documents:
         warn(
             "Validation came out empty. Raise --val, or give more groups: a document's pieces, "

@@ -29,6 +29,7 @@ from tokenmill.exporters.writer import Advice, Export, ExportOptions
 from tokenmill.runner.job import Job
 from tokenmill.runner.ledger import Ledger, load
 from tokenmill.runner.output import Output
+from tokenmill.tokenizer import Tokenizer
 
 # Each format's writer, and the parameters of `export` that only it takes.
 EXPORTERS: dict[str, tuple[Callable[[Export], Advice], tuple[str, ...]]] = {
@@ -93,6 +94,17 @@ class _ExportOutput(Output):
         ledgers = filter(None, (load(path, Ledger) for path in others))
         return {name for ledger in ledgers for name in ledger.files}
 
+    def warn_of_another_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """The exports in one folder share one copy of it."""
+        folder = self.root / TOKENIZER_FOLDER
+        if not (self._shared() and folder.is_dir()):
+            return
+        if Tokenizer.load(folder).fingerprint != tokenizer.fingerprint:
+            warn(
+                f"{self.path} also holds an export with the ids of another tokenizer, whose copy "
+                f"in {TOKENIZER_FOLDER}/ is now replaced. Do not train on the two together."
+            )
+
     def _read_ledger(self) -> Ledger | None:
         return load(self.root / self.ledger_name, Ledger)
 
@@ -139,6 +151,7 @@ def export(
         if not (ledger := out.finished):
             source.require_whole()
             tokenizer, (write, _) = source.load_tokenizer(), EXPORTERS[format]
+            out.warn_of_another_tokenizer(tokenizer)
             total = sum(split.info.tokens for split in splits.values())
             with progress("Exporting", total, "tokens") as advance:
                 advice = write(

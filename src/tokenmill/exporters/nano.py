@@ -41,7 +41,8 @@ def write_nano(export: Export) -> Advice:
         )
     if manifest.masked and manifest.pack != "none":
         notes.append("Nano lets the samples in a row attend to each other; --pack none avoids it.")
-    if sections := Flat(export).sections:
+    is_one_text = all(split.documents <= 1 for split in manifest.splits.values())
+    if not is_one_text and (sections := Flat(export).sections):
         notes.append(
             f"{sections:,} section(s) of huge texts have no EOS, so in a row each runs into the "
             "next document. To avoid that, cut such texts with `tokenmill split` first."

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from tokenmill.sources.records import TEXT_FIELDS, RecordCounts, read_rejections
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.sources.spool import Spool
 from tokenmill.text.chunk import Span, Splitter, room_for_text
-from tokenmill.text.split_shard import SplitNotes, SplitOptions
+from tokenmill.text.split_shard import SplitDone, SplitNotes, SplitOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource, local_paths
 from tokenmill.tokenizer.report import engine_lines
@@ -38,7 +39,7 @@ class SplitSummary(msgspec.Struct, kw_only=True):
 
     `fill` is the mean share of `max_tokens` in a piece, leaving out each document's last.
     `reused` says that the output was already finished, and `resumed_shards` how many of its shards
-    an earlier run had done.
+    an earlier run had done. `fields` counts the documents by the field that held their text.
     """
 
     output: str
@@ -57,6 +58,7 @@ class SplitSummary(msgspec.Struct, kw_only=True):
     engine_fault: str | None
     reused: bool = False
     resumed_shards: int = 0
+    fields: dict[str, int] = {}
 
     def describe(self) -> str:
         overlap = f", overlapping by up to {self.overlap:,}" if self.overlap else ""
@@ -68,6 +70,7 @@ class SplitSummary(msgspec.Struct, kw_only=True):
             f"Tokenizer  {self.tokenizer}",
             *engine_lines(self.engine, self.checked_share, self.engine_fault),
             f"Records    {self.records.describe()}",
+            f"Fields     {', '.join(map(repr, self.fields))}",
             f"Unchanged  {self.unchanged:,}",
             f"Divided    {self.divided:,} into {self.pieces:,} pieces{fill}",
             f"Written    {self.unchanged + self.pieces:,} lines, {self.tokens:,} tokens",
@@ -181,7 +184,7 @@ def split(
             listed = out.final_path(listing)
             rules.enforce(summary.records, read_rejections(listed), listed)
             return msgspec.structs.replace(summary, output=str(output), reused=True)
-        run = ShardedRun(out, job, work, SplitNotes, files, reading)
+        run = ShardedRun(out, job, work, SplitDone, files, reading)
         run.run(loaded, pool, "Splitting", strict=strict)
         with checked_file(out.staged, listing, {}) as file:
             run.list_rejections(file, listing)
@@ -197,7 +200,7 @@ def split(
     return msgspec.structs.replace(summary, resumed_shards=run.runner.reused)
 
 
-def _print_lines(run: ShardedRun[SplitNotes], rules: RejectionRules, listing: Path) -> None:
+def _print_lines(run: ShardedRun[SplitDone], rules: RejectionRules, listing: Path) -> None:
     """Only a run that has succeeded prints any, since the pipe's reader may not see it fail."""
     for rejection in read_rejections(listing):
         log.info("%s", printable(str(rejection)))
@@ -233,9 +236,10 @@ def _input_files(inputs: Inputs, output: FileOutput, spool: Spool) -> list[Input
 
 
 def _summarise(
-    run: ShardedRun[SplitNotes], work: SplitOptions, output: str, tokenizer: str
+    run: ShardedRun[SplitDone], work: SplitOptions, output: str, tokenizer: str
 ) -> SplitSummary:
-    notes = SplitNotes.total(receipt.result.made for receipt in run.receipts)
+    notes = SplitNotes.total(receipt.result.made.notes for receipt in run.receipts)
+    fields = sum((Counter(receipt.result.made.fields) for receipt in run.receipts), Counter[str]())
     before_last = notes.pieces - notes.divided
     return SplitSummary(
         output=output,
@@ -252,4 +256,5 @@ def _summarise(
         engine=run.engine.name,
         checked_share=run.engine.checked_share,
         engine_fault=run.engine.fault,
+        fields=dict(sorted(fields.items())),
     )

@@ -1,6 +1,7 @@
 """What a worker does for `split`: one shard's records to one part of the output."""
 
 import gzip
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -30,6 +31,13 @@ class SplitNotes(Counts):
     tokens_before_last: int = 0
 
 
+class SplitDone(msgspec.Struct):
+    """One shard. `fields` counts the records by the name of their text."""
+
+    notes: SplitNotes
+    fields: dict[str, int]
+
+
 class SplitOptions(msgspec.Struct, frozen=True):
     """The parameters of `split` that decide a shard's lines.
 
@@ -43,7 +51,7 @@ class SplitOptions(msgspec.Struct, frozen=True):
     field: str | None
     compression: str
 
-    def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], SplitNotes]:
+    def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], SplitDone]:
         splitter = Splitter(
             tokenizer,
             self.max_tokens,
@@ -53,11 +61,12 @@ class SplitOptions(msgspec.Struct, frozen=True):
         )
         return partial(self._cut, splitter)
 
-    def _cut(self, splitter: Splitter, reader: ShardReader, files: TaskFiles) -> SplitNotes:
-        notes = SplitNotes()
+    def _cut(self, splitter: Splitter, reader: ShardReader, files: TaskFiles) -> SplitDone:
+        notes, fields = SplitNotes(), Counter[str]()
         with files.create("lines") as file, _compressing(file, self.compression) as output:
             for batch in reader.batches():
                 usable = self._usable(batch, reader)
+                fields.update(field for _, field in usable)
                 texts = [record.fields[field] for record, field in usable]
                 for (record, field), spans in zip(usable, splitter.split(texts), strict=True):
                     try:
@@ -67,7 +76,7 @@ class SplitOptions(msgspec.Struct, frozen=True):
                     except LimitTooSmallError as error:
                         name = reader.files[record.file].name
                         raise RunEnded(Rejection(name, record.line, str(error))) from None
-        return notes
+        return SplitDone(notes, dict(fields))
 
     def _usable(self, batch: list[Record], reader: ShardReader) -> list[tuple[Record, str]]:
         """Records with the name of their text. Neighbouring sections of a huge text are joined."""
