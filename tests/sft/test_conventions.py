@@ -206,3 +206,68 @@ def test_the_turns_of_one_record_are_no_duplicates_however_they_are_written(
     records = [chat(*"abcdef")] * 2
     summary = tokenmill.sft(records, small, tmp_path, per_turn=True, dedup=True, val=0, workers=1)
     assert (summary.splits["train"].documents, summary.records.left_out) == (3, 1)
+
+
+TEXT_PART = [{"type": "text", "text": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"prompt": "q", "completion": [assistant("a")]}, {}),
+        ({"instruction": "q", "output": assistant("a")}, {}),
+        ({"question": [{"type": "text", "text": "q"}], "answer": TEXT_PART}, {}),
+        ({"question": "q", "input": "q", "answer": "a"}, {}),
+        ({"question": "q", "answer": "a", "chosen": True, "rejected": False}, {}),
+        ({"user": "q", "assistant": "a"}, {"rename": {"user": "question", "assistant": "answer"}}),
+        ({"question": "q", "content": "a"}, {"rename": {"content": "answer"}}),
+        (
+            {"input": [{"role": "user", "text": "q"}], "output": "a"},
+            {"rename": {"text": "content"}},
+        ),
+        ({"problem": "q", "solution": "s", "answer": "a"}, {"assistant": "{{ answer }}"}),
+        ({"question": "q", "label": False}, {"assistant": "{{ 'b' if label else 'a' }}"}),
+        ({"question": "q", "all": '["b", "a"]', "n": "1"}, {"assistant": "{{ all[n] }}"}),
+        ({"question": "q", "all": '["a"]'}, {"assistant": "{{ all | join(', ') }}"}),
+        ({"question": "q", "ok": "1"}, {"assistant": "{{ 'a' if ok == 1 else 'b' }}"}),
+        ({"question": "q", "page": '{"title": "a"}'}, {"assistant": "{{ page.title }}"}),
+    ],
+)
+def test_one_exchange_however_it_is_held(small, record, options):
+    assert encoder_for(small, **options)(record).texts == encoder_for(small)(chat("q", "a")).texts
+
+
+def test_a_text_that_spells_one_message_stays_a_text(small):
+    text, encode = json.dumps(user("x")), encoder_for(small)
+    records = {"instruction": text, "output": text}, {"prompt": [user(text)], "completion": text}
+    assert encode(*records).texts == encode(chat(text, text)).texts * 2
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "cause"),
+    [
+        (chat("q", [{"type": "refusal", "refusal": "no"}]), {}, "type 'refusal'"),
+        (chat("q", [{"toolUse": {"name": "f"}}]), {}, "no typed parts"),
+        (chat([*TEXT_PART, THINKING], "a"), {}, "has reasoning"),
+        ({"question": [*TEXT_PART, {"type": "image"}], "answer": "a"}, {}, "type 'image'"),
+        ({"prompt": "q", "response": chat("q", "a")["messages"]}, {}, "whole conversation"),
+        (chat("q", "a") | {"system": False}, {}, "holds bool"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, {"chosen": True, "system": "S"}, "place"),
+        ({"question": "q", "page": "text"}, {"assistant": "{{ page.title }}"}, "no field 'title'"),
+        ({"question": "q", "ok": "False"}, {"assistant": "{{ 'a' if ok else 'b' }}"}, "== 1"),
+    ],
+)
+def test_what_would_be_garbled_is_rejected(small, record, options, cause):
+    [error] = encoder_for(small, **options)(record).errors
+    assert cause in error
+
+
+def test_tools_that_a_system_message_only_speaks_of_are_kept(small):
+    record = system("See <tools></tools> for the tide.", chat("q", "a")) | {"tools": AGENT["tools"]}
+    assert '"tide"' in encoder_for(small)(record).texts[0]
+
+
+def test_flags_that_differ_within_a_turn_are_warned_of(small):
+    messages = [*AS_ROLES[:1], assistant("t", loss=False), *AS_ROLES[2:]]
+    [unread] = encoder_for(small)({"messages": messages}).fields.unread.values()
+    assert unread.may_matter

@@ -39,6 +39,12 @@ def texts(tokenizer, folder, split="train"):
         {"prompt": HISTORY, "chosen": "yes", "rejected": "no"},
         {"prompt": json.dumps(HISTORY), "chosen": str(GOOD[3:]), "rejected": str(BAD[3:])},
         {"chosen": GOOD, "rejected": BAD},
+        {"conversation": GOOD, "chosen": "yes", "rejected": "no"},
+        {
+            "input": {"messages": HISTORY},
+            "preferred_output": GOOD[3:],
+            "non_preferred_output": BAD[3:],
+        },
         {"prompt": "q", "chosen": GOOD, "rejected": BAD, "messages": GOOD},
         {"chosen_messages": GOOD, "rejected_messages": BAD},
         {"messages": GOOD, "rejected_response": "no"},
@@ -185,3 +191,14 @@ def test_real_pairs_have_the_ids_of_transformers(data, real_tokenizer, tmp_path)
         for each in tokenmill.open_dataset(tmp_path)
     ]
     assert sorted(made) == sorted(expected)
+
+
+def test_a_greeting_is_part_of_the_prompt(build, small, tmp_path):
+    build([{"prompt": "q", "chosen": GOOD[1:], "rejected": BAD[1:]}])
+    last = encoder_for(small, train_on="last")({"messages": GOOD[1:]}, {"messages": BAD[1:]})
+    assert texts(small, tmp_path / "pairs") == [last.texts]
+
+
+def test_a_prompt_that_says_more_than_the_conversations_is_warned_of(build):
+    [unread] = build([{"prompt": HISTORY, "chosen": GOOD[2:], "rejected": BAD[2:]}]).fields.unread
+    assert (unread.name, unread.may_matter) == ("prompt", True)

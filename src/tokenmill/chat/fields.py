@@ -13,7 +13,7 @@ _DESCRIPTIVE = frozenset(
     category categories topic subject domain task type tag tags lang language difficulty level
     channel signature cache tokens length""".split()  # noqa: SIM905
 )
-_TELLING = frozenset(("label", "weight", "loss", "mask", "train", "correct"))
+_TELLING = frozenset(("label", "weight", "loss", "mask", "train", "correct", "choices"))
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CODE = re.compile(r"[-+\d\s.:/TZ]*|[-\da-f]{8,}|\w+://\S+|true|false", re.IGNORECASE)
 _DEEPEST = 4
@@ -151,14 +151,21 @@ def may_matter(name: str, value: Any, flags_matter: bool, depth: int = 0) -> boo
     if telling:
         return True
     if descriptive:
-        # `source` names a data set, or else holds the text to translate.
-        return descriptive == "source" and isinstance(value, str) and value.count(" ") > 5
+        # These name a data set, or else hold the text to translate or what to do with it.
+        return descriptive in ("source", "src", "task") and _is_prose(value)
     if isinstance(value, str):
         return not _CODE.fullmatch(value) or (flags_matter and value.lower() in ("true", "false"))
     if isinstance(value, (dict, list)) and depth < _DEEPEST:
         items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
         return any(may_matter(key, item, flags_matter, depth + 1) for key, item in items)
     return flags_matter and isinstance(value, (int, float))
+
+
+def _is_prose(value: Any) -> bool:
+    """Several words, or as much of a script that has no spaces."""
+    if not isinstance(value, str):
+        return False
+    return value.count(" ") > 5 or sum(not letter.isascii() for letter in value[:200]) > 15
 
 
 @lru_cache(4096)

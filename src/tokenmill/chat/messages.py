@@ -21,7 +21,12 @@ ROLES = {
 _PLAIN_ROLES = {name: role for name, role in ROLES.items() if role not in ("tool", _CALLING)}
 _FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _INVERSE_FLAG = "masked"
+_MIXED_FLAGS = f"{MESSAGE}(loss flags that differ in one turn)"
 MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", *REASONING, *_FLAGS)
+
+
+class OwnMessage(dict[str, Any]):
+    """A message that we made of a field, and so `--rename` does not apply to it."""
 
 
 class Transcript:
@@ -52,10 +57,12 @@ class Transcript:
     def _add(self, given: Any) -> None:
         if not isinstance(given, dict):
             raise RecordError("malformed message", f"is {type(given).__name__}, not an object")
-        reading, fields = self._reading, Fields(given, self._reading, MESSAGE)
+        reading = self._reading
+        naming = Reading({}, (), {}) if isinstance(given, OwnMessage) else reading
+        fields = Fields(given, naming, MESSAGE)
         refuse_media(fields)
         named = fields.pop("role" if "role" in fields else "from", None)
-        if (role := ROLES.get(reading.usual(str(named).strip().casefold()))) is None:
+        if (role := ROLES.get(naming.usual(str(named).strip().casefold()))) is None:
             raise RecordError(
                 "unknown role",
                 f"has the role {str(named)[:40]!r}; expected system, user, assistant or tool "
@@ -72,8 +79,12 @@ class Transcript:
             elif calls := fields.take(name):
                 content.calls = read_calls(calls, reading)
         speaks = role in ("assistant", _CALLING)
+        if not speaks and content.reasoning:
+            raise RecordError("malformed message", "has reasoning, and is not the assistant's")
         for name in REASONING if speaks else ():
-            if name in fields and not content.reasoning:
+            if isinstance(fields.get(name), (int, float)):
+                fields.leave(name)
+            elif name in fields and not content.reasoning:
                 content.reasoning = read_content(fields.take(name), reading).text
             elif name in fields:
                 fields.leave(name, matters=fields[name] not in ("", content.reasoning))
@@ -93,6 +104,8 @@ class Transcript:
         if role == _CALLING and last.get("role") == "assistant" and not content.reasoning:
             # Text and calls that come as separate messages are one turn, with one end.
             last |= fields.offer()
+            if trained == (len(self.messages) - 1 in self.untrained):
+                reading.pass_over(_MIXED_FLAGS, True)
         else:
             self._append(message | fields.offer())
         if content.calls:
@@ -120,7 +133,7 @@ class Transcript:
 
 def _plain(message: Any) -> Message | None:
     """A short cut for the usual message: a role and a text, and nothing else."""
-    if type(message) is not dict or len(message) != 2:
+    if not isinstance(message, dict) or len(message) != 2:
         return None
     try:
         if "role" in message:
@@ -138,7 +151,7 @@ def _exchanged(message: Any) -> list[Any]:
         return [message]
     answer = {key: value for key, value in message.items() if key not in ("human", "assistant")}
     return [
-        {"role": "user", "content": message["human"]},
+        OwnMessage(role="user", content=message["human"]),
         {"role": "assistant", "content": message["assistant"]} | answer,
     ]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenmill.chat.examples import Chat, Completion, Message, Preference
 from tokenmill.chat.fields import Fields
-from tokenmill.chat.messages import Transcript
+from tokenmill.chat.messages import OwnMessage, Transcript
 from tokenmill.chat.notes import NO_PAIR
+from tokenmill.chat.parts import are_parts
 from tokenmill.chat.shapes import (
     ANSWERS,
     ASKED,
@@ -16,6 +17,7 @@ from tokenmill.chat.shapes import (
     QUESTIONS,
     REJECTED,
     finish_chat,
+    is_structured,
     read_prompt,
 )
 from tokenmill.chat.values import as_messages, as_text
@@ -46,16 +48,19 @@ def read_pair(record: Record, fields: Fields) -> Preference:
     fields.name_shape(prompt, chosen, None if rejected == chosen else rejected)
     fields.take(chosen)
     fields.take(rejected)
-    in_messages = [as_messages(each) for each in answers]
-    is_text = prompt is None or (
-        prompt == "prompt"
-        and not isinstance(fields[prompt], list)
-        and not as_messages(fields[prompt])
-    )
+    in_messages = [
+        [OwnMessage(role="assistant", content=each)]
+        if are_parts(each)
+        else as_messages(each, fields.reading.rename)
+        for each in answers
+    ]
+    if any(in_messages) and [] in answers:
+        raise RecordError("empty answer")
+    is_text = prompt is None or (prompt == "prompt" and not is_structured(fields, prompt))
     if is_text and not any(in_messages):
         return _completions(as_text(fields.take("prompt")), *map(as_text, answers))
     sides = [
-        messages or [{"role": "assistant", "content": as_text(given)}]
+        messages or [OwnMessage(role="assistant", content=as_text(given))]
         for messages, given in zip(in_messages, answers, strict=True)
     ]
     return _chats(fields, prompt, sides)
@@ -86,20 +91,23 @@ def _chats(fields: Fields, prompt: str | None, given: list[list[Any]]) -> Prefer
     sides = [Transcript(fields.reading) for _ in given]
     for side, messages in zip(sides, given, strict=True):
         side.extend(messages)
-    whole = [side.messages for side in sides if _has_a_prompt(side.messages)]
+    greets = _open_with_a_greeting(sides, fields[prompt] if prompt else None)
+    whole = [side.messages for side in sides if greets or _has_a_prompt(side.messages)]
     if whole:
         shared = _shared_prompt(whole)
-        if prompt:  # it only repeats what the conversations hold
-            said = as_messages(fields[prompt])
-            texts = [message["content"] for message in shared]
-            fields.leave(prompt, matters=not said and fields[prompt] not in texts)
+        if prompt and not fields.is_put(prompt):
+            fields.leave(prompt, matters=not _repeats(fields, prompt, shared))
     elif prompt:
         shared = read_prompt(fields, prompt).messages
+        if shared and shared[-1]["role"] == "assistant":
+            *shared, last = shared
+            if all(last["content"] != side.messages[0]["content"] for side in sides):
+                raise RecordError(_NO_PROMPT, f"{prompt!r} ends in a third answer")
     else:
         raise RecordError(_NO_PROMPT, "give a prompt field, or begin both conversations with it")
     chats: list[Chat] = []
     for side, messages in zip(sides, given, strict=True):
-        if not _has_a_prompt(side.messages):
+        if not (greets or _has_a_prompt(side.messages)):
             side = Transcript(fields.reading)
             side.messages += deepcopy(shared)
             side.extend(messages)
@@ -110,6 +118,22 @@ def _chats(fields: Fields, prompt: str | None, given: list[list[Any]]) -> Prefer
 
 def _has_a_prompt(messages: list[Message]) -> bool:
     return messages[0]["role"] in ("system", "developer", "user")
+
+
+def _open_with_a_greeting(sides: list[Transcript], prompt: Any) -> bool:
+    """Whether both are whole conversations, though the assistant speaks first."""
+    chosen, rejected = (side.messages for side in sides)
+    asked = [message["content"] for message in chosen if message["role"] == "user"]
+    return bool(asked) and chosen[0] == rejected[0] and prompt in (None, *asked)
+
+
+def _repeats(fields: Fields, prompt: str, shared: list[Message]) -> bool:
+    """Whether a prompt field says nothing that the conversations do not."""
+    texts, said = [message["content"] for message in shared], Transcript(fields.reading)
+    if not (messages := as_messages(fields[prompt], fields.reading.rename)):
+        return fields[prompt] in texts
+    said.extend(messages)
+    return all(message["content"] in texts for message in said.messages)
 
 
 def _shared_prompt(conversations: list[list[Message]]) -> list[Message]:

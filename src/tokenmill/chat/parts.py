@@ -33,12 +33,14 @@ def read_content(value: Any, reading: Reading, *, is_data: bool = False) -> Cont
     parts = value if isinstance(value, list) else [value]
     if not any(map(_is_part, parts)):
         if isinstance(value, list) and not is_data:
-            if len(value) > 1:
+            if value and _is_typed(value[0]):
+                raise RecordError(NOT_TEXT, f"has a part of type {value[0]['type'][:40]!r}")
+            if len(value) > 1 or (value and not isinstance(value[0], str)):
                 raise RecordError(
                     "malformed message",
                     "holds a list with no typed parts; join its texts, or give it as JSON text",
                 )
-            value = value[0] if value and isinstance(value[0], str) else value or ""
+            value = value[0] if value else ""
         return Content(as_text(value))
     if is_data and not (isinstance(value, list) and all(map(_is_part, parts))):
         return Content(as_text(value))
@@ -49,6 +51,16 @@ def read_content(value: Any, reading: Reading, *, is_data: bool = False) -> Cont
         else:
             content.text += as_text(part)
     return content
+
+
+def are_parts(value: Any) -> bool:
+    """Whether a field, which may hold any JSON value, has a text in typed parts."""
+    is_typed = isinstance(value, list) and all(map(_is_typed, value))
+    return is_typed and any(part["type"] in _TEXT_PARTS for part in value)
+
+
+def _is_typed(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
 
 
 def _is_part(value: Any) -> bool:
@@ -88,5 +100,5 @@ def _add_part(content: Content, part: Fields) -> None:
 
 def refuse_media(fields: Fields) -> None:
     for name in MEDIA:
-        if name in fields and fields[name] not in ("", "[]", []):
+        if name in fields and fields[name] not in ("", "[]", [], False):
             raise RecordError(NOT_TEXT, f"has {name!r}")

@@ -1,5 +1,8 @@
 """Recognise a fine-tuning record by its fields, and account for every one of them."""
 
+from contextlib import suppress
+from typing import Any
+
 import msgspec
 
 from tokenmill.chat.examples import Example, Preference
@@ -9,7 +12,7 @@ from tokenmill.chat.notes import A_PAIR, UNKNOWN_SHAPE
 from tokenmill.chat.pair_shapes import read_pair
 from tokenmill.chat.parts import refuse_media
 from tokenmill.chat.shapes import ANSWERS, ASKED, CHOSEN, FIELDS, REJECTED, SHAPES
-from tokenmill.chat.values import as_weight
+from tokenmill.chat.values import as_weight, parsed
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.sources.expressions import RecordTemplate
 from tokenmill.sources.records import LABELLED_BAD, Record
@@ -33,13 +36,27 @@ class ShapeOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _refuse_if_labelled_bad(fields: Fields) -> None:
-    """KTO's labels. A `label` that is a number could as well be a class, so it stays unread."""
+    """KTO's labels. A `label` that a template reads is a class, and a number may be one."""
     for name in ("kto_tag", "label"):
-        if name in fields and (name == "kto_tag" or str(fields[name]).lower() in ("true", "false")):
+        if name not in fields or (name == "label" and fields.spelled(name) in fields.reading.used):
+            continue
+        if name == "kto_tag" or str(fields[name]).strip().lower() in ("true", "false"):
             if as_weight(fields[name]) == 0:
                 raise RecordError(LABELLED_BAD, f"{fields.spelled(name)!r} is {fields[name]}")
             if as_weight(fields[name]) == 1:
                 fields.take(name)
+
+
+def _unwrapped(given: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's pairs have their messages and tools inside `input`."""
+    inner = given.get("input")
+    if isinstance(inner, str) and "preferred_output" in given:  # a CSV cell
+        with suppress(ValueError):
+            inner = parsed(inner)
+    if not (isinstance(inner, dict) and inner.get("messages")):
+        return given
+    rest = {key: value for key, value in given.items() if key != "input" and value is not None}
+    return inner | rest if rest.keys().isdisjoint(inner) else given
 
 
 class ShapeReader:
@@ -60,11 +77,14 @@ class ShapeReader:
             if (source := getattr(options, name)) is not None
         }
 
-    def _fields(self, record: Record, renamed: dict[str, int], answer: str) -> Fields:
-        """The record's fields with the templates' texts, of which `--assistant`'s is `answer`."""
+    def _fields(self, record: Record, renamed: dict[str, int], answers: tuple[str, ...]) -> Fields:
+        """The record's fields with the templates' texts. `--assistant`'s replaces the `answers`."""
         reading = Reading(self._rename, self._ignored, renamed)
-        fields = Fields(record.fields, reading)
+        fields = Fields(_unwrapped(record.fields), reading)
         if self._templates:
+            answer = fields.first(answers) or answers[0]
+            while "assistant" in self._templates and (replaced := fields.first(answers)):
+                fields.leave(replaced)
             names = {"system": "system", "user": ASKED, "assistant": answer, "rejected": "rejected"}
             for option, template in self._templates.items():
                 fields.put(names[option], template.render(record))
@@ -75,11 +95,13 @@ class ShapeReader:
 
     def read(self, record: Record, renamed: dict[str, int]) -> tuple[Example, Reading]:
         """`renamed` counts the matches of `--rename`."""
-        fields = self._fields(record, renamed, ANSWERS[0])
+        fields = self._fields(record, renamed, ANSWERS)
         if len(fields) > 1:
             _refuse_if_labelled_bad(fields)
             if self._is_pair(fields):
-                return read_pair(record, fields).chosen, fields.close()
+                pair = read_pair(record, fields)
+                self._require_templates_used(fields)
+                return pair.chosen, fields.close()
         for shape in SHAPES:
             if first := fields.first(shape.first):
                 second = fields.first(shape.second)
@@ -94,7 +116,7 @@ class ShapeReader:
         )
 
     def read_pair(self, record: Record, renamed: dict[str, int]) -> tuple[Preference, Reading]:
-        fields = self._fields(record, renamed, CHOSEN[0])
+        fields = self._fields(record, renamed, CHOSEN)
         pair = read_pair(record, fields)
         self._require_templates_used(fields)
         return pair, fields.close()
@@ -103,6 +125,9 @@ class ShapeReader:
         """A pair that also has its chosen side as a whole example is read as that."""
         chosen = fields.first(CHOSEN)
         if not chosen or "assistant" in self._templates or fields[chosen] == fields.get("messages"):
+            return False
+        if isinstance(fields[chosen], bool):  # it says whether the record's answer was chosen
+            fields.leave(chosen, matters=not fields[chosen])
             return False
         if not self._chosen and (rejected := fields.first(REJECTED)):
             raise RecordError(A_PAIR, f"it has {chosen!r} and {rejected!r}")

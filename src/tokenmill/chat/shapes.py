@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from tokenmill.asm.prompt import decompile_prompt
 from tokenmill.chat.examples import Chat, Completion, Example
 from tokenmill.chat.fields import Fields
-from tokenmill.chat.messages import Transcript
-from tokenmill.chat.parts import read_content
+from tokenmill.chat.messages import OwnMessage, Transcript
+from tokenmill.chat.parts import are_parts, read_content
 from tokenmill.chat.tools import read_tools
 from tokenmill.chat.values import as_messages, as_text, as_weight, structured
 from tokenmill.core.errors import RecordError
@@ -16,8 +16,8 @@ from tokenmill.sources.records import NO_TURN_FLAGGED
 CONVERSATIONS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "question", "query", "problem", "prompt", "input")
 ANSWERS = ("output", "response", "answer", "completion", "solution", "target")
-CHOSEN = ("chosen", "chosen_response", "chosen_messages")
-REJECTED = ("rejected", "rejected_response", "rejected_messages")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 VARIABLES = "chat_template_kwargs"
 _SYSTEM = ("system", "system_prompt", "system_message")
 _CONTEXT = ("input", "context")
@@ -48,26 +48,43 @@ def _decompilation(fields: Fields, asm: str, c: str) -> Completion:
 
 
 def _completion(fields: Fields, prompt: str, completion: str) -> Example:
-    if isinstance(fields[prompt], list) or as_messages(fields[prompt]):
+    if is_structured(fields, prompt) or _answers(fields, prompt, completion):
         return _exchange(fields, prompt, completion)
     return Completion(as_text(fields.take(prompt)), required_text(fields, completion))
 
 
 def _exchange(fields: Fields, question: str, answer: str) -> Chat:
-    in_messages = isinstance(fields[question], list) or as_messages(fields[question])
-    transcript, trains_history = read_prompt(fields, question), not in_messages
-    first = 0 if trains_history else len(transcript.messages)
-    if in_messages and (answers := as_messages(fields[answer]) or _renamed(fields, answer)):
+    answers, trains_history = (
+        _answers(fields, question, answer),
+        not is_structured(fields, question),
+    )
+    transcript = read_prompt(fields, question)
+    asked = len(transcript.messages)
+    if answers:
         fields.take(answer)
         transcript.extend(answers)
+        if trains_history and transcript.messages[asked]["role"] != "assistant":
+            raise RecordError(
+                f"malformed {answer}",
+                f"it holds a whole conversation (--rename {answer}=messages trains on that)",
+            )
     else:
-        transcript.extend([{"role": "assistant", "content": required_text(fields, answer)}])
-    return finish_chat(transcript, fields, first)
+        transcript.extend([OwnMessage(role="assistant", content=required_text(fields, answer))])
+    return finish_chat(transcript, fields, 0 if trains_history else asked)
 
 
-def _renamed(fields: Fields, name: str) -> list[Any] | None:
-    """Messages whose keys only `--rename` makes known."""
-    return fields[name] if fields.reading.rename and isinstance(fields[name], list) else None
+def is_structured(fields: Fields, question: str) -> bool:
+    value = fields[question]
+    return isinstance(value, list) or bool(as_messages(value, fields.reading.rename, lone=False))
+
+
+def _answers(fields: Fields, question: str, answer: str) -> list[Any] | None:
+    """An answer that is messages or parts. After a question in plain text, a text is neither."""
+    if are_parts(value := fields[answer]):
+        return [OwnMessage(role="assistant", content=value)]
+    if isinstance(value, str) and not is_structured(fields, question):
+        return None
+    return as_messages(value, fields.reading.rename, lone=isinstance(fields[question], str))
 
 
 # In order: a record has the first shape that fits.
@@ -95,19 +112,24 @@ def read_prompt(fields: Fields, name: str) -> Transcript:
     if name in CONVERSATIONS:
         transcript.extend(structured(value, name, list))
         return transcript
-    if messages := as_messages(value) or (name == "prompt" and isinstance(value, list) and value):
-        transcript.extend(messages)
+    if are_parts(value):
+        value = read_content(value, fields.reading).text
+    messages = as_messages(value, fields.reading.rename, lone=False)
+    if messages or (name == "prompt" and isinstance(value, list) and value):
+        transcript.extend(messages or value)
         return transcript
     parts = [as_text(value)]
     if name != ASKED:
-        parts += (_context(fields.take(other)) for other in _CONTEXT)
+        contexts = [_context(fields.take(other)) for other in _CONTEXT]
+        parts += [context for context in contexts if context != parts[0]]
     if not any(map(str.strip, parts)):
         raise RecordError(f"empty {name.strip('-').lower()}")
     pairs = structured(fields.take("history"), "history", list)
-    if history := as_messages(pairs):
+    if history := as_messages(pairs, fields.reading.rename):
         transcript.extend(history)
     elif all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        transcript.extend([{"human": asked, "assistant": answered} for asked, answered in pairs])
+        said = [each for pair in pairs for each in zip(("user", "assistant"), pair, strict=True)]
+        transcript.extend([OwnMessage(role=role, content=text) for role, text in said])
     else:
         raise RecordError("malformed history", "expected a list of [question, answer] pairs")
     transcript.messages.append({"role": "user", "content": "\n".join(filter(None, parts))})
@@ -117,7 +139,7 @@ def read_prompt(fields: Fields, name: str) -> Transcript:
 def _context(value: Any) -> str:
     """Retrieved passages come as a list of texts."""
     is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return "\n".join(value) if is_texts else as_text(value)
+    return "\n".join(value) if is_texts or value == {} else as_text(value)
 
 
 def finish_chat(
@@ -132,6 +154,8 @@ def finish_chat(
         return Chat(messages, turns, None)
     if name := fields.first(_SYSTEM):
         value, has_own = fields[name], messages[0]["role"] in ("system", "developer")
+        if not isinstance(value, (str, list)):
+            raise RecordError("text is not a string", f"{name!r} holds {type(value).__name__}")
         system = read_content(value, fields.reading).text
         if not has_own:
             fields.take(name)

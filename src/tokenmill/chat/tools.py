@@ -77,4 +77,5 @@ def _are_listed_in(message: Message, tools: list[dict[str, Any]]) -> bool:
     """Hermes' data has them in the system message too, and a template would add them again."""
     listed = message["content"].partition("<tools>")[2] if message["role"] == "system" else ""
     functions = (tool.get("function", tool) for tool in tools)
-    return all(isinstance(each, dict) and str(each.get("name")) in listed for each in functions)
+    listed = listed.replace("'", '"')
+    return all(isinstance(each, dict) and f'"{each.get("name")}"' in listed for each in functions)

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -63,12 +64,20 @@ def structured(value: Any, name: str, kind: type) -> Any:
     return value
 
 
-def as_messages(value: Any) -> list[Any] | None:
-    """The messages in a field that may hold a text instead."""
-    if isinstance(value, str) and _LIKE_MESSAGES.match(value):
+def as_messages(value: Any, rename: Mapping[str, str], *, lone: bool = True) -> list[Any] | None:
+    """The messages in a field that may hold a text instead.
+
+    Unless `lone`, a text that spells one object, and no list, stays a text.
+    """
+    if (
+        isinstance(value, str)
+        and _LIKE_MESSAGES.match(value)
+        and (lone or value.lstrip()[0] == "[")
+    ):
         with suppress(ValueError):
             value = parsed(value)
     items = value if isinstance(value, list) else [value]
     keys = {str(key).casefold() for item in items[:1] if isinstance(item, dict) for key in item}
-    says = keys & {"content", "value", "tool_calls"}
+    keys |= {rename.get(key, key) for key in keys}
+    says = keys & {"content", "value", "tool_calls", "function_call"}
     return items if says and keys & {"role", "from"} else None

@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -18,6 +18,8 @@ MISSING_FIELD = "missing field"
 # The variable for fields whose names are no identifiers: record["first name"].
 _WHOLE = "record"
 _LINE_END = re.compile(r"\\(\\)?n")
+_LIKE_A_LIST = re.compile(r"""\[\s*[-\d'"{\[\]]""")
+_LONGEST_NUMBER = 24
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -74,10 +76,37 @@ class _Cell(str):
     __truediv__ = _with_numbers(operator.truediv, lambda *_: NotImplemented)
 
 
+class _NumberCell(_Cell):
+    """A text in a template that spells a number or a boolean. It is written as it is."""
+
+    __add__, __mul__, __mod__ = str.__add__, str.__mul__, str.__mod__
+
+    def __bool__(self) -> bool:
+        if self.number() == 0:  # a flag from CSV is false, and an answer of "0" is there
+            raise TypeError(f"the text {self!r} could count as true or false; test == 1 or != ''")
+        return True
+
+
+class _ListCell(str):
+    """A text that spells a list, as in CSV. A loop, a join or an index means its items."""
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            return iter(list(json.loads(self)))
+        except ValueError:
+            raise ValueError(f"{self[:40]!r} is text, and no list in JSON") from None
+
+
+def _in_template(text: str) -> str:
+    if len(text) <= _LONGEST_NUMBER and (cell := _NumberCell(text)).number() is not None:
+        return cell
+    return _ListCell(text) if text[-1:] == "]" and _LIKE_A_LIST.match(text) else text
+
+
 class _RecordSandbox(TemplateSandbox):
     """Looks keys up in any letter case, and before methods of the same name such as `items`."""
 
-    def __init__(self, text: type[str]) -> None:
+    def __init__(self, text: Callable[[str], str]) -> None:
         super().__init__(datetime(2025, 1, 1))
         self._text, self.undefined, self.finalize = text, StrictUndefined, _written
         self.trim_blocks = self.lstrip_blocks = False
@@ -93,22 +122,44 @@ class _RecordSandbox(TemplateSandbox):
         return self._text(value) if type(value) is str else value
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, str) and obj[:1] == "{" and not hasattr(obj, attribute):
-            with suppress(ValueError):  # an object in a CSV cell
-                obj = json.loads(obj)
+        obj = _holder(obj, attribute)
         if type(obj) is dict and (attribute in obj or not hasattr(obj, attribute)):
             return self.field(obj, attribute)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if type(obj) is dict and isinstance(argument, str):
-            return self.field(obj, argument)
+        if (
+            isinstance(obj, (list, _ListCell))
+            and isinstance(argument, _Cell)
+            and argument.isdecimal()
+        ):
+            argument = int(argument)
+        if isinstance(argument, str):
+            if type(obj := _holder(obj, argument)) is dict:
+                return self.field(obj, argument)
+        elif isinstance(obj, _ListCell) and isinstance(argument, int):
+            obj = [*obj]
         return super().getitem(obj, argument)
+
+
+def _holder(value: Any, name: str) -> Any:
+    """The object that a CSV cell spells, unless `name` can only mean a method of the text."""
+    if isinstance(value, str) and value[:1] == "{":
+        with suppress(ValueError):
+            held = json.loads(value)
+            return held if name in held or not hasattr(value, name) else value
+    return value
 
 
 def _written(value: Any) -> Any:
     if value is None:
         raise UndefinedError("a value is null")
+    if isinstance(value, bytes):
+        raise TypeError("a value holds bytes, and not text")
+    if callable(value) and not isinstance(value, Undefined):
+        raise UndefinedError(f"a value has no field {getattr(value, '__name__', '')!r}")
+    if isinstance(value, Iterator):  # as `map` and `select` give
+        value = [*value]
     if isinstance(value, (dict, list, bool)):
         return json.dumps(value, ensure_ascii=False, default=str)
     return value
@@ -117,7 +168,7 @@ def _written(value: Any) -> Any:
 class _Program:
     """`names` are the fields that it reads, or None if only running it would tell."""
 
-    def __init__(self, option: str, source: str, text: type[str]) -> None:
+    def __init__(self, option: str, source: str, text: Callable[[str], str]) -> None:
         self._option, self._sandbox = option, _RecordSandbox(text)
         try:
             tree = self._sandbox.parse(source)
@@ -164,7 +215,7 @@ class RecordTemplate(_Program):
     r"""A text made of a record's fields. Outside the braces, `\n` is a line end."""
 
     def __init__(self, option: str, source: str) -> None:
-        super().__init__(option, source, str)
+        super().__init__(option, source, _in_template)
 
     def render(self, record: Record) -> str:
         return self._run(record)
