@@ -13,7 +13,7 @@ import tokenmill
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = {"decompilation.md", "tokenizers.md"}
+SLOW_PAGES = {"decompilation.md", "exports.md", "recipe.md", "tokenizers.md"}
 
 
 def blocks(page):

@@ -25,7 +25,10 @@ from tokenmill.tokenizer.pretokenizers import as_one_regex
 REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("qwen3", "llama"))) for n in REAL],
+)
 def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, tmp_path):
     path = real_tokenizer(name)
     summary = tokenmill.pretrain(data / "text", path, tmp_path, workers=1)

@@ -388,7 +388,7 @@ def test_verify_says_why_an_old_dataset_has_wrong_ids(
     )
     with monkeypatch.context() as patch:  # as release 7f576cd read the folder, and stored it
         patch.setitem(REVISIONS, "sft", 0)
-        patch.setattr("tokenmill.chat.sft.trained_tokenizer", lambda tokenizer, *_: tokenizer)
+        patch.setattr("tokenmill.chat.building.trained_tokenizer", lambda tokenizer, *_: tokenizer)
         tokenmill.sft(chats, Tokenizer(files, str(folder)), tmp_path / "old", val=0)
     if declared == "in the copy":
         shutil.rmtree(folder)

@@ -11,7 +11,11 @@ from tokenmill.chat.tools import read_calls
 from tokenmill.chat.values import as_text
 from tokenmill.core.errors import RecordError
 
-MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+MEDIA = tuple(
+    kind + ending
+    for kind in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_path", "_paths", "_file")
+)
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")

@@ -15,7 +15,7 @@ from tokenmill.chat.shapes import ANSWERS, ASKED, CHOSEN, FIELDS, REJECTED, SHAP
 from tokenmill.chat.values import as_weight, parsed
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.sources.expressions import RecordTemplate
-from tokenmill.sources.records import LABELLED_BAD, Record
+from tokenmill.sources.records import LABELLED_BAD, NO_C, Record
 
 _EXPECTED = (
     "messages, conversations, question and answer, prompt and completion, "
@@ -110,6 +110,8 @@ class ShapeReader:
                     example = shape.read(fields, first, second or "")
                     self._require_templates_used(fields)
                     return example, fields.close()
+        if "asm" in fields and "source_file" in fields:  # `asm build` did not find the source
+            raise RecordError(NO_C)
         raise RecordError(
             UNKNOWN_SHAPE,
             f"{record.describe_fields()}; expected {_EXPECTED} (--rename YOURS=OURS maps a name)",

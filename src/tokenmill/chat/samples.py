@@ -90,7 +90,9 @@ class SampleMaker:
         try:
             maker._finders = self._finders_with(variables)
         except TokenmillError as error:
-            raise RecordError(f"malformed {VARIABLES}", str(error)) from None
+            raise RecordError(
+                f"malformed {VARIABLES}", str(error).replace("--template-var", "it")
+            ) from None
         maker._layouts = self._layouts_of(maker._finders)
         return maker
 

@@ -156,7 +156,8 @@ def finish_chat(
         value, has_own = fields[name], messages[0]["role"] in ("system", "developer")
         if not isinstance(value, (str, list)):
             raise RecordError("text is not a string", f"{name!r} holds {type(value).__name__}")
-        system = read_content(value, fields.reading).text
+        blocks = value if are_parts(value) else [value]
+        system = "\n".join(read_content(block, fields.reading).text for block in blocks)
         if not has_own:
             fields.take(name)
             if system.strip():

@@ -43,7 +43,7 @@ class CommandGroup(click.Group):
             return CommandGroup(typed)
         from tokenmill.cli.signatures import command_for
 
-        return command_for(cmd_name, resolve(COMMANDS[typed][0]))
+        return command_for(cmd_name, resolve(COMMANDS[typed][0]), ranked=typed == "model train")
 
     def invoke(self, ctx: click.Context) -> object:
         try:

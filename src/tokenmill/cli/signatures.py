@@ -112,7 +112,8 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def command_for(name: str, function: Callable[..., Any]) -> click.Command:
+def command_for(name: str, function: Callable[..., Any], *, ranked: bool = False) -> click.Command:
+    """A `ranked` command may run as several processes, of which only the first prints."""
     every = map(_Parameter, inspect.signature(function).parameters.values())
     parameters = {each.name: each for each in every if not each.flag.python_only}
     description, explained = read_docstring(function)
@@ -125,7 +126,7 @@ def command_for(name: str, function: Callable[..., Any]) -> click.Command:
     def run(as_json: bool, **given: Any) -> None:
         chosen = {name: value for name, value in given.items() if value not in (None, ())}
         result = function(**{name: parameters[name].convert(chosen[name]) for name in chosen})
-        if name != "model train" or is_first_process():  # only that one runs as several ranks
+        if not ranked or is_first_process():
             plain = json.dumps(msgspec.to_builtins(result, enc_hook=str)) if as_json else None
             to = sys.stderr if chosen.get("output") == "-" else sys.stdout  # the data has stdout
             print(plain or printable(result.describe()), file=to)

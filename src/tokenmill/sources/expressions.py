@@ -1,6 +1,7 @@
 """Jinja over a record's fields: templates such as `--text`, and the condition of `--where`."""
 
 import json
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ class _Cell(str):
         with suppress(ValueError):
             return int(self)
         with suppress(ValueError):
-            return float(self)
+            return None if math.isnan(number := float(self)) else number
         return _BOOLEANS.get(self.strip().lower())
 
     def __bool__(self) -> bool:

@@ -20,7 +20,10 @@ EXCLUDED = "in a test set"
 LABELLED_BAD = "labelled bad"
 NO_TURN_FLAGGED = "every turn is flagged as not to train"
 EQUAL_ANSWERS = "equal answers"
-LEFT_OUT = frozenset((DUPLICATE, FILTERED, EXCLUDED, LABELLED_BAD, NO_TURN_FLAGGED, EQUAL_ANSWERS))
+NO_C = "assembly without its C"
+LEFT_OUT = frozenset(
+    (DUPLICATE, FILTERED, EXCLUDED, LABELLED_BAD, NO_TURN_FLAGGED, EQUAL_ANSWERS, NO_C)
+)
 
 
 class Record(msgspec.Struct, gc=False):

@@ -33,7 +33,7 @@ from tokenmill.tokenizer.core import TokenizerSource
 _FOR_TEXT = ("field", "text", "separator", "bos")
 _FOR_CHATS = (
     *("template", "template_var", "per_turn", "rename", "ignore_field"),
-    *("system", "user", "assistant", "chosen"),
+    *("system", "user", "assistant", "chosen", "train_on"),
 )
 
 
@@ -138,7 +138,7 @@ def count(
 def _prepare(given: dict[str, Any]) -> tuple[Tokenizer, EncoderOptions[Any], ReadOptions]:
     chat = given["chat"]
     for name in _FOR_TEXT if chat else _FOR_CHATS:
-        if given[name]:
+        if given[name] and (name, given[name]) != ("train_on", "assistant"):
             fix = "plain text. Leave out --chat" if chat else "conversations. Add --chat"
             raise TokenmillError(f"{flag_of(name)} is for {fix}.")
     reading = ReadOptions(encoding=given["encoding"], limit=given["limit"], where=given["where"])
