@@ -79,6 +79,7 @@ def valid_records():
     messages = [user([part]), assistant("t", tool_calls=[call]), {"role": "tool", "content": "r"}]
     nested = {"messages": [*messages, assistant("a")]}
     sharegpt = {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}
+    plain = chat("q", "a")
     flat = [
         ("instruction", "output"),
         ("question", "answer"),
@@ -87,6 +88,7 @@ def valid_records():
     ]
     return [
         *((nested, holder) for holder in (nested, part, call, *nested["messages"])),
+        (plain, plain),
         *((sharegpt, holder) for holder in (sharegpt, *sharegpt["conversations"])),
         *((record := dict.fromkeys(names, "x"), record) for names in flat),
     ]

@@ -73,6 +73,8 @@ class LayoutCache:
         template, messages = self._finder.template, []
         for index, slot in enumerate(slots):
             role, lead, trail = (slot, "", "") if isinstance(slot, str) else slot
+            if role == "tool":  # a result may have tags of its own to take off
+                return None
             messages.append({"role": role, "content": lead + HOLE.format(index) + trail})
         try:
             text = template.render(messages)

@@ -1,8 +1,8 @@
 """Read a list of messages, in any trainer's or provider's form, as transformers takes it."""
 
-from typing import Any
+from typing import Any, cast
 
-from tokenmill.chat.examples import Message
+from tokenmill.chat.examples import Chat, Message
 from tokenmill.chat.fields import MESSAGE, Fields, Reading
 from tokenmill.chat.parts import REASONING, Content, read_content, refuse_media
 from tokenmill.chat.tools import add_calls, link_to_call, read_calls
@@ -143,6 +143,18 @@ def _plain(message: Any) -> Message | None:
     except (KeyError, TypeError):
         return None
     return {"role": role, "content": content} if type(content) is str else None
+
+
+def plain_chat(given: Any) -> Chat | None:
+    """A short cut for the usual conversation: only plain messages, and no empty answer."""
+    if type(given) is not list or None in (messages := [*map(_plain, given)]):
+        return None
+    plain = cast("list[Message]", messages)
+    turns = [index for index, message in enumerate(plain) if message["role"] == "assistant"]
+    for turn in turns:
+        if not (content := plain[turn]["content"]) or content.isspace():
+            return None
+    return Chat(plain, turns, None) if turns else None
 
 
 def _exchanged(message: Any) -> list[Any]:

@@ -1,22 +1,24 @@
 """Recognise a fine-tuning record by its fields, and account for every one of them."""
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from tokenmill.chat.examples import Example, Preference
-from tokenmill.chat.fields import Fields, Reading
-from tokenmill.chat.messages import MESSAGE_KEYS, ROLES
+from tokenmill.chat.fields import Fields, Reading, may_matter
+from tokenmill.chat.messages import MESSAGE_KEYS, ROLES, plain_chat
 from tokenmill.chat.notes import A_PAIR, UNKNOWN_SHAPE
 from tokenmill.chat.pair_shapes import read_pair
-from tokenmill.chat.parts import refuse_media
-from tokenmill.chat.shapes import ANSWERS, ASKED, CHOSEN, FIELDS, REJECTED, SHAPES
+from tokenmill.chat.parts import MEDIA, refuse_media
+from tokenmill.chat.shapes import ANSWERS, ASKED, CHOSEN, CONVERSATIONS, FIELDS, REJECTED, SHAPES
 from tokenmill.chat.values import as_weight, parsed
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.sources.expressions import RecordTemplate
 from tokenmill.sources.records import LABELLED_BAD, NO_C, Record
 
+_EVER_READ = frozenset((*FIELDS, *MEDIA, "functions"))
 _EXPECTED = (
     "messages, conversations, question and answer, prompt and completion, "
     "instruction and output, or asm and c"
@@ -59,6 +61,15 @@ def _unwrapped(given: dict[str, Any]) -> dict[str, Any]:
     return inner | rest if rest.keys().isdisjoint(inner) else given
 
 
+@lru_cache(256)
+def _plain_layout(keys: tuple[str, ...]) -> tuple[str, ...]:
+    """The conversation's key and then the others, if none of those is ever read. Else nothing."""
+    known = [key for key in keys if key.strip().casefold() in _EVER_READ]
+    if len(known) != 1 or known[0] not in CONVERSATIONS:
+        return ()
+    return *known, *(key for key in keys if key not in known)
+
+
 class ShapeReader:
     def __init__(self, options: ShapeOptions) -> None:
         known = dict.fromkeys([*FIELDS, *MESSAGE_KEYS, *ROLES])
@@ -76,6 +87,7 @@ class ShapeReader:
             for name in ("system", "user", "assistant", "rejected")
             if (source := getattr(options, name)) is not None
         }
+        self._has_no_options = not (self._rename or self._ignored or self._templates)
 
     def _fields(self, record: Record, renamed: dict[str, int], answers: tuple[str, ...]) -> Fields:
         """The record's fields with the templates' texts. `--assistant`'s replaces the `answers`."""
@@ -95,6 +107,15 @@ class ShapeReader:
 
     def read(self, record: Record, renamed: dict[str, int]) -> tuple[Example, Reading]:
         """`renamed` counts the matches of `--rename`."""
+        if self._has_no_options and (names := _plain_layout(tuple(record.fields))):
+            name, *others = names
+            if chat := plain_chat(record.fields[name]):
+                reading = Reading(self._rename, self._ignored, renamed)
+                reading.shape, reading.used = name, {name}
+                for key in others:
+                    if (value := record.fields[key]) is not None and value == value:
+                        reading.unread[key] = may_matter(key, value, False)
+                return chat, reading
         fields = self._fields(record, renamed, ANSWERS)
         if len(fields) > 1:
             _refuse_if_labelled_bad(fields)

@@ -165,10 +165,10 @@ class SampleMaker:
         return self._finders[name]
 
     def _chat(self, chat: Chat) -> Sample:
-        if self._wraps_results:
-            chat = _with_bare_results(chat)
         if self._layouts and not chat.tools and (sample := self._layouts.sample(chat)):
             return sample
+        if self._wraps_results:
+            chat = _with_bare_results(chat)
         finder = self._finder(chat)
         text = finder.template.render(chat.messages, chat.tools)
         escaped = self._escaped(chat, finder.template)

@@ -22,15 +22,16 @@ from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.plan import Shard, plan_shards, workers_worth_starting
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import Record, RecordCounts, Rejection
-from tokenmill.text.encoder import TextOptions
+from tokenmill.text.encoder import TextEncoder, TextOptions
 from tokenmill.text.fields import TextChoice
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.cuts import cuts_cleanly
 
 _SMALLEST_SAMPLE = 100
 # A larger record is drawn the more often, since a few of them can hold much of a corpus.
-_LARGE_RECORD = 2**15
-_Z_OF_95_PERCENT = 1.96
+_LARGE_RECORD = 2**14
+# The usual 1.96 covers less than 95% where a few records weigh much, as they do in any corpus.
+_Z_OF_95_PERCENT = 2.3
 
 
 class Tally(msgspec.Struct):
@@ -102,6 +103,8 @@ class Counting(msgspec.Struct, dict=True):
 
     @cached_property
     def _encoder(self) -> Encoder[Any]:
+        if isinstance(self.options, TextOptions):
+            return TextEncoder(self.tokenizer, self.options, with_ids=False)
         return self.options.encoder(self.tokenizer)
 
     def __call__(self, task: tuple[Shard, dict[int, InputFile]], advance: Advance) -> ShardCount:

@@ -47,8 +47,12 @@ class TextOptions(msgspec.Struct, frozen=True):
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
-        self._tokenizer = tokenizer
+    """Unless `with_ids`, its documents have only their offsets, which is enough to count them."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, options: TextOptions, *, with_ids: bool = True
+    ) -> None:
+        self._tokenizer, self._with_ids = tokenizer, with_ids
         self._choice = TextChoice(options.field, options.text)
         self._group_by, self._parse_special = options.group_by, options.parse_special
         self._eos = options.eos
@@ -75,7 +79,12 @@ class TextEncoder:
             contents.append(content)
 
         encoded, has_tokens = _frame(
-            self._tokenizer, kept, texts, self.eos_id, parse_special=self._parse_special
+            self._tokenizer,
+            kept,
+            texts,
+            self.eos_id,
+            parse_special=self._parse_special,
+            with_ids=self._with_ids,
         )
         if not has_tokens.all():
             for index in np.flatnonzero(~has_tokens)[::-1]:
@@ -96,6 +105,7 @@ def _frame(
     eos_id: int | None,
     *,
     parse_special: bool,
+    with_ids: bool,
 ) -> tuple[Encoded, NDArray[np.bool_]]:
     """Encode each text between its BOS and EOS; a section of a huge one may have neither.
 
@@ -118,6 +128,8 @@ def _frame(
     lengths, begins, ends = lengths[has_tokens], begins[has_tokens], ends[has_tokens]
     prefix = tokenizer.prefix_ids
     offsets = np.append(0, (lengths + begins * len(prefix) + ends).cumsum())
+    if not with_ids:
+        return Encoded(encoded.ids[:0], offsets), has_tokens
     ids = np.empty(offsets[-1], np.uint32)
     is_text = np.ones(len(ids), np.bool_)
     marks = [(offsets[:-1][begins] + n, token_id) for n, token_id in enumerate(prefix)]

@@ -12,7 +12,7 @@ from tokenmill.dataset.tables import SPAN
 
 PERCENTILES = (50, 90, 95, 99, 100)
 _USUAL_ROWS = tuple(2**power for power in range(9, 18))
-_MOST_PACKED = 4000
+_MOST_PACKED = 2000
 _MOST_ROWS_OF_A_DOCUMENT = 16
 
 
