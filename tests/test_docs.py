@@ -13,7 +13,8 @@ import tokenmill
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = {"decompilation.md", "exports.md", "recipe.md", "tokenizers.md"}
+# Each command is a process of its own, so the other pages are left to `-m slow`.
+QUICK_PAGES = {"README.md", "fine-tuning.md", "preference.md", "python.md"}
 
 
 def blocks(page):
@@ -23,7 +24,7 @@ def blocks(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name not in QUICK_PAGES))
         for page in PAGES
         if blocks(page)
     ],

@@ -27,6 +27,7 @@ TASK = {
 
 
 @pytest.mark.skipif(not (shutil.which("gcc") and shutil.which("bwrap")), reason="needs gcc, bwrap")
+@pytest.mark.slow
 def test_the_example_goes_from_a_folder_of_c_to_a_score(tmp_path, monkeypatch, capsys):
     base, work = make_model(tmp_path / "base"), tmp_path / "work"
     (tmp_path / "c").mkdir()

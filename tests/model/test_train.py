@@ -73,7 +73,7 @@ def test_bf16_learns_and_keeps_what_it_trains_in_32_bits(tmp_path, base, dataset
     assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("tune", ["lora", pytest.param("full", marks=pytest.mark.slow)])
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, base, tune):
     model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "wide")
     inputs = (tmp_path / "wide", make_dataset(tmp_path / "data", tmp_path / "more"))
@@ -135,6 +135,7 @@ def test_an_epoch_sees_every_row_once(tmp_path, base):
     assert done.val_loss is None
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, base, dataset):
     alone = model.train(base, dataset, tmp_path / "one", batch_size=4, **STEADY)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

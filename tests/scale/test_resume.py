@@ -183,6 +183,7 @@ def test_a_changed_input_or_a_damaged_shard_is_never_reused(
     assert data_bytes(tmp_path / "out") == data_bytes(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(jobs, tmp_path, ray_environment):
     job = jobs("pretrain")
     process = job.start(tmp_path, "--executor", "ray", env=ray_environment)

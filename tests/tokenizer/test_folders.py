@@ -187,7 +187,9 @@ def test_no_folder_differs_from_auto_tokenizer_in_silence(
     assert 0 < len(warned) < count / 3
 
 
-@pytest.mark.parametrize("where", ["added_tokens_decoder", "added_tokens.json"])
+@pytest.mark.parametrize(
+    "where", ["added_tokens_decoder", pytest.param("added_tokens.json", marks=pytest.mark.slow)]
+)
 def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(where, llama, chats, tmp_path):
     older = {where: {token: i for i, token in enumerate(MARKERS, 32000)}}
     declared = {"files": older} if where.endswith(".json") else {where: decoder(MARKERS, 32000)}
@@ -206,7 +208,11 @@ def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(where, llama, c
 
 
 @pytest.mark.parametrize(
-    ("legacy", "ids"), [(False, [1, 3533, 2, 11889]), (True, [1, 3533, 2, 3148, 1001])]
+    ("legacy", "ids"),
+    [
+        (False, [1, 3533, 2, 11889]),
+        pytest.param(True, [1, 3533, 2, 3148, 1001], marks=pytest.mark.slow),
+    ],
 )
 def test_legacy_decides_the_prefix_after_a_token_on_the_fast_engine(legacy, ids, llama, tmp_path):
     auto(llama(legacy=legacy)).save_pretrained(tmp_path / "saved")

@@ -42,6 +42,7 @@ def test_unseen_pieces_are_appended_in_order(files, tmp_path, listings, base, mo
         assert_same_ids(tmp_path / "out", listings)
 
 
+@pytest.mark.slow
 def test_llama_and_asm4000(real_tokenizer, data, tmp_path):
     bases = real_tokenizer("llama"), real_tokenizer("asm4000")
     done = run_cli(
