@@ -14,7 +14,7 @@ import tokenmill
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each command is a process of its own, so the other pages are left to `-m slow`.
-QUICK_PAGES = {"README.md", "fine-tuning.md", "preference.md", "python.md"}
+QUICK_PAGES = {"README.md", "preference.md"}
 
 
 def blocks(page):

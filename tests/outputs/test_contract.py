@@ -312,6 +312,7 @@ def test_a_kill_between_any_two_moves_never_mixes_outputs(name, inputs, tmp_path
     assert allowed > 2
 
 
+@pytest.mark.slow
 def test_a_real_kill_during_an_export_leaves_nothing_behind(inputs, tmp_path):
     script = (
         "import os, sys, tokenmill\n"

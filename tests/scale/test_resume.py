@@ -90,7 +90,9 @@ def test_one_worker_gives_the_bytes_of_two(jobs, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["pretrain", "sft", "split"])
+@pytest.mark.parametrize(
+    "kind", ["pretrain", *(pytest.param(k, marks=pytest.mark.slow) for k in ("sft", "split"))]
+)
 def test_a_kill_at_any_moment_resumes_to_the_same_bytes(jobs, kind, kills, tmp_path):
     job, chance, killed = jobs(kind), random.Random(kills), 0
     for attempt in range(10 * kills):

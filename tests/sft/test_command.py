@@ -117,6 +117,7 @@ def test_dropped_reasoning_is_a_warning(small, tmp_path, caplog):
     assert "reasoning of 1 turn(s), 3 characters in all. --per-turn" in caplog.text
 
 
+@pytest.mark.slow
 def test_real_files_build_whole_and_match_transformers(data, loaded, real_tokenizer, tmp_path):
     from transformers import AutoTokenizer
 

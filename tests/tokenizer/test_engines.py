@@ -27,7 +27,7 @@ REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("qwen3", "llama"))) for n in REAL],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in REAL],
 )
 def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, tmp_path):
     path = real_tokenizer(name)
