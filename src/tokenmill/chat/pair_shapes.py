@@ -1,7 +1,6 @@
 """Recognise a preference record, and make two examples of it with one prompt."""
 
 from copy import deepcopy
-from itertools import takewhile
 from typing import Any
 
 from tokenmill.chat.examples import Chat, Completion, Message, Preference
@@ -20,7 +19,7 @@ from tokenmill.chat.shapes import (
     is_structured,
     read_prompt,
 )
-from tokenmill.chat.values import as_messages, as_text
+from tokenmill.chat.values import as_messages, as_text, shared_length
 from tokenmill.core.errors import RecordError
 from tokenmill.sources.records import EQUAL_ANSWERS, Record
 
@@ -72,7 +71,7 @@ def _completions(prompt: str, chosen: str, rejected: str) -> Preference:
     if not prompt:
         if chosen == rejected:
             raise RecordError(EQUAL_ANSWERS)
-        shared = chosen[: sum(takewhile(bool, map(str.__eq__, chosen, rejected)))]
+        shared = chosen[: shared_length(chosen, rejected)]
         if _LAST_HEADER in shared:
             end = shared.rindex(_LAST_HEADER) + len(_LAST_HEADER)
         else:  # before the word in which they part, unless the script has no spaces

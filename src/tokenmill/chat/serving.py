@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +10,7 @@ from tokenmill.chat.examples import Chat
 from tokenmill.chat.masks import Masker
 from tokenmill.chat.samples import SampleMaker, SampleOptions, token_variables
 from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.values import shared_length
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.core.progress import warn
 from tokenmill.tokenizer import Tokenizer
@@ -86,7 +86,7 @@ def warn_unless_rendered_alike(
     with suppress(RecordError):
         ours = ChatTemplate(source, token_variables(tokenizer)).render(PROBE_CHAT)
         if ours != served and all(message["content"] in served for message in PROBE_CHAT):
-            at = sum(1 for _ in takewhile(bool, map(str.__eq__, ours, served)))
+            at = shared_length(ours, served)
             warn(
                 f"AutoTokenizer renders a chat otherwise: {served[at : at + 40]!r} where tokenmill "
                 f"has {ours[at : at + 40]!r}. Name the template's special tokens in {CONFIG_FILE}."

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from tokenmill.core.errors import RecordError
@@ -28,6 +29,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, (bool, dict, list)):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
+
+
+def shared_length(one: str, other: str) -> int:
+    """How many characters two texts begin alike."""
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
 
 
 def as_weight(value: Any) -> float | None:

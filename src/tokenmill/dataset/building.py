@@ -34,7 +34,15 @@ from tokenmill.dataset.manifest import REJECTED_FILE, TOKENIZER_FOLDER, Manifest
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
 from tokenmill.dataset.summary import LEAKS, DatasetSummary, summarise, warn_of_splits
-from tokenmill.dataset.tables import DOCUMENT, Table, id_dtype, read_chunks, shard_file, whole_spans
+from tokenmill.dataset.tables import (
+    DOCUMENT,
+    Table,
+    id_dtype,
+    is_among,
+    read_chunks,
+    shard_file,
+    whole_spans,
+)
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import Job
 from tokenmill.sources.find import Inputs, versioned_files
@@ -247,8 +255,6 @@ def _count_leaks(folder: Path, manifest: Manifest, rows: RowOptions, held: Table
     leaks = 0
     for _, _, table in document_tables(folder, manifest):
         trained = table["content"][~held_out(table["group"], rows.val, rows.val_seed), 0]
-        leaks += int(
-            np.count_nonzero(held.searchsorted(trained, "right") > held.searchsorted(trained))
-        )
+        leaks += int(np.count_nonzero(is_among(trained, held)))
     if leaks:
         manifest.counters[LEAKS] = leaks

@@ -31,7 +31,7 @@ from tokenmill.dataset.reader import Dataset, open_dataset
 from tokenmill.dataset.shares import Amounts, Share, read_shares, target_tokens, warn_of_shares
 from tokenmill.dataset.sifting import Sieve
 from tokenmill.dataset.summary import DatasetSummary
-from tokenmill.dataset.tables import SPAN, Table
+from tokenmill.dataset.tables import SPAN, Table, is_among
 from tokenmill.runner.executor import Workers
 
 _CANDIDATE = np.dtype([("key", "<u8"), ("span", SPAN), ("trained", "<u4")])
@@ -189,7 +189,7 @@ class _HeldOut(NamedTuple):
         contents, groups = entries["content"][:, 0], entries["group"]
         found = np.zeros(len(spans), np.bool_)
         for keys in (contents, groups):
-            found |= self.hashes.searchsorted(keys, "right") > self.hashes.searchsorted(keys)
+            found |= is_among(keys, self.hashes)
         if self.tails:
             cut = np.array([*self.tails], np.uint64)
             found |= np.isin(groups, cut) & (groups != contents)  # a piece of such a text

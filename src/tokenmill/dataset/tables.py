@@ -56,6 +56,11 @@ def read_chunks(path: Path, dtype: DTypeLike, size: int = CHUNK) -> Iterator[Tab
             yield chunk
 
 
+def is_among(keys: Table, ordered: Table) -> NDArray[np.bool_]:
+    """Unlike `np.isin`, it never copies `ordered`, which is sorted and may be a mapped file."""
+    return ordered.searchsorted(keys, "right") > ordered.searchsorted(keys)
+
+
 def whole_spans(documents: Table, shard: int, first: int) -> Table:
     """A span over each of a shard's `documents`, the first of which has the index `first`."""
     spans = np.zeros(len(documents), SPAN)

@@ -28,6 +28,12 @@ class Documents(msgspec.Struct):
     mask: NDArray[np.bool_] | None = None
     pairs: Table | None = None
 
+    def trained_tokens(self) -> NDArray[np.int64]:
+        """How many each document has."""
+        if self.mask is None:
+            return np.diff(self.offsets)
+        return np.diff(np.append(0, self.mask.cumsum())[self.offsets])
+
 
 class ShardWriter(ExitStack):
     """Open for the block that uses it. `documents` and `tokens` count what has been added."""
@@ -47,7 +53,7 @@ class ShardWriter(ExitStack):
             return
         table = np.zeros(len(batch.records), DOCUMENT)
         table["start"] = self.tokens + batch.offsets[:-1]
-        table["length"] = table["trained"] = np.diff(batch.offsets)
+        table["length"], table["trained"] = np.diff(batch.offsets), batch.trained_tokens()
         table["file"] = [record.file for record in batch.records]
         table["line"] = [record.line for record in batch.records]
         table["content"] = np.frombuffer(b"".join(batch.contents), "<u8").reshape(-1, 2)
@@ -62,7 +68,6 @@ class ShardWriter(ExitStack):
         if batch.pairs is not None:
             self._out["pairs"].write(raw(batch.pairs))
         if batch.mask is not None:
-            table["trained"] = np.diff(np.append(0, batch.mask.cumsum())[batch.offsets])
             self._out["mask"].write(raw(batch.mask))
         self._out["ids"].write(raw(batch.ids.astype(self._dtype, copy=False)))
         self._out["docs"].write(raw(table))

@@ -23,7 +23,6 @@ from tokenmill.sources.plan import Shard, plan_shards, workers_worth_starting
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import Record, RecordCounts, Rejection
 from tokenmill.text.encoder import TextEncoder, TextOptions
-from tokenmill.text.fields import TextChoice
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.cuts import cuts_cleanly
 
@@ -165,26 +164,19 @@ class Counting(msgspec.Struct, dict=True):
             for key, length in zip(keys, lengths.tolist(), strict=True):
                 tally.lengths[length] += weights[key]
                 tokens[key] += length
-            if documents.mask is not None:
-                lengths = np.diff(np.append(0, documents.mask.cumsum())[documents.offsets])
             own = np.array([weights[key] for key in keys])
-            tally.trained += float(own @ lengths)
+            tally.trained += float(own @ documents.trained_tokens())
             tally.text_bytes += float(own @ self._text_bytes(documents))
         w, y = np.array([list(weights.values()), list(tokens.values())], float)
         x, v = np.array([record.size + 1 for record in drawn], float), w * (w - 1)
         sums = map(float, (w.sum(), w @ x, w @ y, v @ (x * x), v @ (x * y), v @ (y * y)))
         tally.add(Tally(0, 0, len(drawn), *sums))  # type: ignore[arg-type]
 
-    @cached_property
-    def _choice(self) -> TextChoice | None:
-        options = self.options
-        return TextChoice(options.field, options.text) if isinstance(options, TextOptions) else None
-
     def _text_bytes(self, documents: Documents) -> list[int]:
-        if self._choice is None:
+        if not isinstance(self.options, TextOptions):
             ends = self.tokenizer.spelling.positions(documents.ids)[documents.offsets]
             return np.diff(ends).tolist()  # type: ignore[no-any-return]
-        texts = map(self._choice.text, documents.records)
+        texts = (text for record in documents.records for text in self._encoder.texts(record))
         return [len(text) if text.isascii() else len(text.encode()) for text in texts]
 
     def run(self, files: list[InputFile], workers: Workers) -> list[ShardCount]:
