@@ -21,7 +21,7 @@ REVISIONS = {
     "repack": 1,
     "mix": 2,
     "export": 2,
-    "asm build": 1,
+    "asm build": 2,
     "decompile run": 1,
     "model train": 0,
 }

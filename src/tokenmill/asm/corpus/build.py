@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import msgspec
 
@@ -10,6 +10,7 @@ from tokenmill.asm.corpus.compiler import LEVELS, Compiler, parse_flags, readabl
 from tokenmill.asm.corpus.disassemble import require_objdump
 from tokenmill.asm.corpus.programs import require_program, run_program
 from tokenmill.asm.corpus.source_tree import Unit, c_files, find_units
+from tokenmill.asm.prompt import Form
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError, TokenmillError, require_choice, require_range
 from tokenmill.core.options import Flag, OutputFile
@@ -81,6 +82,7 @@ class _Asked(msgspec.Struct):
     cflags: list[str]
     opt: list[str]
     func0: bool
+    listing: str
     timeout: float
     compiler: tuple[str, str]
 
@@ -116,6 +118,7 @@ def build(
     opt: Annotated[Sequence[str] | None, Flag("LEVELS")] = None,
     only: Annotated[Sequence[str] | None, Flag("GLOB")] = None,
     func0: bool = False,
+    listing: Form = "raw",
     timeout: float = 60,
     workers: int | None = None,
     executor: ExecutorChoice = "local",
@@ -136,6 +139,7 @@ def build(
         opt: Levels of optimisation. Default: O0,O1,O2,O3.
         only: Compile only the files or folders under `root` that match these patterns.
         func0: Rename each function to func0, in its listing and its C.
+        listing: `labelled` has labels for addresses, and the constants that a function reads.
         timeout: Seconds for one compilation.
         workers: Processes. Default: one for each core.
         executor: Where the work runs.
@@ -145,23 +149,24 @@ def build(
     root = Path(root).resolve()
     if not root.is_dir():
         raise TokenmillError(f"{root} is not a folder. Give the folder that holds the C files.")
+    require_choice("--listing", listing, get_args(Form))
     require_range("--timeout", timeout, 0.001, 86_400)
     require_program(compiler, "Install it (on Debian: apt install gcc), or pass --compiler.")
     require_objdump()
-    toolchain = Compiler(compiler, parse_flags(cflags, root), _levels(opt), func0, timeout)
+    toolchain = Compiler(compiler, parse_flags(cflags, root), _levels(opt), func0, timeout, listing)
     toolchain.check()
     names = c_files(root, [only] if isinstance(only, str) else only or [])
     units = find_units(root, names, toolchain, pool.cores)
     flags = [flag.removeprefix(str(root)) for flag in toolchain.flags]
     versions = _version(compiler), _version("objdump")
-    asked = _Asked(flags, toolchain.levels, bool(func0), float(timeout), versions)
+    asked = _Asked(flags, toolchain.levels, bool(func0), listing, float(timeout), versions)
     inputs = [JobInput(name := readable_name(unit.name), name, 0, unit.version) for unit in units]
-    job, listing = Job.of("asm build", asked, inputs=inputs), f"{out.path.stem}.failed.jsonl"
+    job, failed = Job.of("asm build", asked, inputs=inputs), f"{out.path.stem}.failed.jsonl"
     with out.open(job, {path for unit in units for path, _ in unit.reads}):
         if out.finished:
             summary = msgspec.convert(out.finished.result, BuildSummary)
             summary.output, summary.files_resumed = str(out.path), len(names)
-            summary.failures_file = str(out.final_path(listing)) if summary.failed else None
+            summary.failures_file = str(out.final_path(failed)) if summary.failed else None
             return summary
         tasks = [
             Task(job.task_key(asked, each), 1, unit)
@@ -175,9 +180,9 @@ def build(
         found = _Found.total(receipt.result.found for receipt in receipts)
         failures = [each.result.failure for each in receipts if each.result.failure]
         if not found.records:
-            raise _nothing_found(out, listing, failures, len(names))
+            raise _nothing_found(out, failed, failures, len(names))
         if failures:
-            (out.staged / listing).write_bytes(msgspec.json.Encoder().encode_lines(failures))
+            (out.staged / failed).write_bytes(msgspec.json.Encoder().encode_lines(failures))
         runner.join(receipts, "records", out.path.name)
         summary = BuildSummary(
             output=str(out.path),
@@ -185,7 +190,7 @@ def build(
             compiled=len(names) - len(failures),
             failed=len(failures),
             failures=failures[:_FAILURES_SHOWN],
-            failures_file=str(out.final_path(listing)) if failures else None,
+            failures_file=str(out.final_path(failed)) if failures else None,
             files_resumed=runner.reused,
             **msgspec.structs.asdict(found),
         )

@@ -11,7 +11,9 @@ import msgspec
 
 from tokenmill.asm.corpus.c_source import function_sources
 from tokenmill.asm.corpus.disassemble import disassemble
+from tokenmill.asm.corpus.labelled import labelled_listings
 from tokenmill.asm.corpus.programs import capture, run_program
+from tokenmill.asm.prompt import Form
 from tokenmill.core.errors import RecordError, TokenmillError
 
 LEVELS = ("O0", "O1", "O2", "O3")
@@ -39,6 +41,7 @@ class Compiler(msgspec.Struct, frozen=True):
     levels: list[str]
     func0: bool
     timeout: float
+    listing: Form = "raw"
 
     def functions(self, root: Path, name: str) -> list[Function]:
         """Compile `root / name` at every level, or raise a RecordError with the reason."""
@@ -51,7 +54,8 @@ class Compiler(msgspec.Struct, frozen=True):
                 self._compile(root, name, [f"-{level}", *(["-g1"] if first else [])], binary)
                 if first:
                     sources = function_sources(binary, func0=self.func0, timeout=self.timeout)
-                listings = disassemble(binary, func0=self.func0, timeout=self.timeout)
+                read = labelled_listings if self.listing == "labelled" else disassemble
+                listings = read(binary, func0=self.func0, timeout=self.timeout)
                 records += (
                     Function(symbol, readable_name(name), level, listing, sources.get(symbol))
                     for symbol, listing in listings.items()
@@ -88,7 +92,8 @@ class Compiler(msgspec.Struct, frozen=True):
     def _compile(self, root: Path, name: str, options: list[str], binary: Path) -> None:
         # `__FILE__` must not carry the folder's place on this machine into the addresses.
         portable = f"-fmacro-prefix-map={root}/="
-        command = [self.program, "-pipe", "-w", portable, *_LINK, *self.flags, *options]
+        mode = ["-fPIE", "-c"] if self.listing == "labelled" else _LINK
+        command = [self.program, "-pipe", "-w", portable, *mode, *self.flags, *options]
         command += [str(root / name), "-o", str(binary)]
         run = partial(run_program, timeout=self.timeout, failure="does not compile")
         try:

@@ -9,7 +9,7 @@ from tokenmill.asm.corpus.programs import require_program, run_program
 BENCHMARK_NAME = "func0"
 
 # What the linker adds to every program.
-_STARTUP = {
+STARTUP = {
     "_init",
     "_fini",
     "_start",
@@ -20,13 +20,14 @@ _STARTUP = {
     "frame_dummy",
     "register_tm_clones",
 }
+COLD = re.compile(r"\.cold(?:\.\d+)?$")
 _SYMBOL = re.compile(r"([0-9a-f]+) .{7} (\S+)\t([0-9a-f]+) +(?:\S+ +)*(\S+)$")
-_HEADING = re.compile(r"([0-9a-f]+) <(.+)>:$")
-_INSTRUCTION = re.compile(r" *([0-9a-f]+):\t(.+)")
+HEADING = re.compile(r"([0-9a-f]+) <(.+)>:$")
+INSTRUCTION = re.compile(r" *([0-9a-f]+):\t(.+)")
 _RELOCATION = re.compile(r"\t+ *[0-9a-f]+: R_\w+\t(.+?)(?:([-+]0x[0-9a-f]+))?$")
 _TARGET = re.compile(r"[0-9a-f]+ <[^<>]+>$")
 # On Arm a `#` with no space after it starts a number, not a comment.
-_COMMENT = re.compile(r"\s+(?:#|//|;|@)(?: .*)?$")
+COMMENT = re.compile(r"\s+(?:#|//|;|@)(?: .*)?$")
 
 Symbols = dict[str, tuple[str, int, int]]
 
@@ -41,12 +42,15 @@ def disassemble(path: str | Path, *, func0: bool = False, timeout: float = 60) -
     With `func0`, each listing calls its own function `func0`. A file that objdump cannot read
     raises a RecordError.
     """
+    return listings_in(dump_of(path, timeout), func0=func0)
+
+
+def dump_of(path: str | Path, timeout: float, objdump: str = "objdump") -> str:
     require_objdump()
     options = ["--disassemble", "--disassemble-zeroes", "--syms", "--reloc", "--no-show-raw-insn"]
-    dump = run_program(
-        ["objdump", *options, os.path.abspath(path)], timeout=timeout, failure="not disassembled"
+    return run_program(
+        [objdump, *options, os.path.abspath(path)], timeout=timeout, failure="not disassembled"
     )
-    return listings_in(dump, func0=func0)
 
 
 def listings_in(dump: str, *, func0: bool = False) -> dict[str, str]:
@@ -67,16 +71,16 @@ def _parse(dump: str) -> dict[str, str]:
     lines: list[str] = []
     end: int | None = None
     for line in dump.split("\n"):
-        if found := _INSTRUCTION.match(line):
+        if found := INSTRUCTION.match(line):
             # Past the function's size there is only the padding before the next one.
             if end is None or int(found[1], 16) < end:
-                lines.append(_COMMENT.sub("", found[2]).rstrip())
-        elif found := _HEADING.match(line):
+                lines.append(COMMENT.sub("", found[2]).rstrip())
+        elif found := HEADING.match(line):
             start, name = int(found[1], 16), found[2].partition("@@")[0]
             _, address, size = symbols.get(name, ("", 0, 0))
             end = start + size if size and address == start else None
             lines = [f"<{name}>:"]
-            if name not in _STARTUP and not re.search(r"^\.|@plt|[-+]0x", name):
+            if name not in STARTUP and not re.search(r"^\.|@plt|[-+]0x", name):
                 # Static functions of different source files may share a name.
                 functions[f"{name}@{start:x}" if name in functions else name] = lines
         elif (found := _RELOCATION.match(line)) and lines:
