@@ -30,7 +30,7 @@ COMMANDS = {
     "model resize": ("model.resizing:resize", "Give a model rows for a tokenizer's new tokens."),
     "model train": ("model.training:train", "Train a model on a dataset."),
     "model merge": ("model.merging:merge", "Fold an adapter into its base."),
-    "model eval": ("model.evaluation:evaluate", "Measure bits per byte on a text."),
+    "model eval": ("model.evaluation:evaluate", "Measure the loss on a text or a dataset."),
     "decompile run": ("asm.decompilation.run:decompile", "Have a model decompile each function."),
     "decompile score": ("asm.decompilation.score:score", "Compile and test each answer."),
 }

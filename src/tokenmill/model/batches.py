@@ -8,7 +8,9 @@ from typing import Any
 
 from tokenmill.core.errors import TokenmillError, require_extra, require_range
 from tokenmill.dataset.loader import Loader, as_rows, collate
-from tokenmill.dataset.reader import Pair, Row, open_dataset
+from tokenmill.dataset.reader import Dataset, Pair, Row, open_dataset
+from tokenmill.model.loading import context_length
+from tokenmill.tokenizer import Tokenizer
 
 
 class TorchDataset:
@@ -91,3 +93,22 @@ class Collator:
         for name, array in arrays.items():
             arguments[name] = torch.tensor(array, dtype=torch.int64).contiguous()
         return arguments
+
+
+def require_same_ids(own: Tokenizer, model: str | Path, rows: Dataset) -> None:
+    """Check that the rows' ids mean the same to `model`, whose tokenizer is `own`."""
+    if not own.has_ids_of(used := rows.load_tokenizer()):
+        raise TokenmillError(
+            f"{rows.folder} was made with another tokenizer ({used.vocab_size:,} tokens) than that "
+            f"of {model} ({own.vocab_size:,} tokens). Rebuild it with -t {model}, or, if its "
+            f"tokenizer extends the model's, run: tokenmill model resize {model} "
+            f"-t {rows.folder / 'tokenizer'} -o DIR"
+        )
+
+
+def require_room(network: Any, model: str | Path, rows: Dataset) -> None:
+    if (context := context_length(network)) and rows.seq_len > context:
+        raise TokenmillError(
+            f"The dataset's rows have {rows.seq_len:,} tokens, and {model} takes {context:,}. "
+            f"Run: tokenmill repack DATASET -o DIR --seq-len {context}"
+        )

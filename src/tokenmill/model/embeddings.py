@@ -27,6 +27,23 @@ def new_rows(network: Any, tokenizer: Tokenizer) -> range:
     return range(getattr(network.config, _FIRST_NEW_ROW, recorded), tokenizer.vocab_size)
 
 
+def trainable_rows(matrix: Any) -> Any:
+    """PEFT's layer that trains some rows of an embedding or a head; None if it has none."""
+    return next(
+        (each for each in matrix.modules() if hasattr(each, "trainable_tokens_delta")), None
+    )
+
+
+def look_up(embedding: Any, ids: Any, first: int, rows: Any) -> Any:
+    """Embed `ids`, with `rows` in place of those from `first` on. No matrix is copied."""
+    import torch
+
+    old = embedding(ids)
+    new = torch.nn.functional.embedding((ids - first).clamp(0, len(rows) - 1), rows).to(old)
+    scale = torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(old)  # Gemma has one.
+    return torch.where(((ids >= first) & (ids < first + len(rows)))[..., None], new * scale, old)
+
+
 def require_extends(base: Tokenizer, extended: Tokenizer) -> None:
     shared = range(min(base.vocab_size, extended.vocab_size))
     changed = [i for i in shared if base.id_to_token(i) != extended.id_to_token(i)]

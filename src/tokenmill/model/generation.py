@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tokenmill.model import loading
 from tokenmill.model.merging import load_for_inference
+from tokenmill.model.notes import Notes
 
 Ending = Literal["finished", "cut off", "prompt too long"]
 
@@ -21,6 +22,7 @@ class Generator:
 
     def __init__(self, model: str | Path, precision: str = "auto") -> None:
         self._network, self._tokenizer = load_for_inference(model, precision)
+        self._read_only = Notes.of(self._network, self._tokenizer).read_only
         configured = self._network.generation_config.eos_token_id
         stops = [
             *self._tokenizer.stop_ids,
@@ -70,7 +72,7 @@ class Generator:
             max_new_tokens=room,
             eos_token_id=self._stops or None,
             pad_token_id=filler,
-            suppress_tokens=list(padding_rows) or None,
+            suppress_tokens=[*self._read_only, *padding_rows] or None,
             use_cache=True,
         )
         with loading.memory_advice("Lower --batch-size."):

@@ -16,12 +16,13 @@ from tokenmill.tokenizer.files import DEFINING_FILES, EXTENSION_FILE, stop_ids
 
 Precision = Literal["auto", "bf16", "fp32"]
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, NOTES_FILE = "adapter_config.json", "tokenmill_notes.json"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 # What a loader would read as part of any model in the same folder.
 _DEFINING_FILES = (
     *(ADAPTER_CONFIG, "adapter_model.safetensors", "config.json", "generation_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    NOTES_FILE,
     *DEFINING_FILES,
 )
 
@@ -155,7 +156,7 @@ def require_rows_for(
         )
 
 
-def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
+def save_model(network: Any, tokenizer: Tokenizer, folder: Path, weights: Any = None) -> None:
     """`generate` stops by the model's settings alone, so they gain the tokenizer's stop tokens."""
     settings = network.generation_config
     stops = list(
@@ -163,7 +164,7 @@ def save_model(network: Any, tokenizer: Tokenizer, folder: Path) -> None:
     )
     settings.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     with no_progress_bars():
-        network.save_pretrained(folder)
+        network.save_pretrained(folder, state_dict=weights)
     tokenizer.save(folder)
     if EXTENSION_FILE in tokenizer.files and not is_adapter(folder):
         _warn_if_rebuilt(folder, network.config.model_type)

@@ -7,7 +7,8 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.options import Flag, OutputFolder
-from tokenmill.model import embeddings, loading
+from tokenmill.model import embeddings, loading, read_only
+from tokenmill.model.notes import notes_of
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
 
@@ -108,6 +109,9 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
             head.weight = inputs.weight
         else:
             embeddings.untie(merged)
+    notes = notes_of(adapter)
+    notes.put_in(merged, tokenizer)
+    read_only.silence(merged, notes.read_only)
     return merged, tokenizer
 
 
