@@ -12,6 +12,7 @@ import pytest
 from tokenmill.asm.decompilation import sandbox
 from tokenmill.asm.decompilation.judge import judge
 from tokenmill.asm.decompilation.sandbox import Sandbox
+from tokenmill.asm.decompilation.toolchain import Toolchain
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and shutil.which("bwrap")), reason="needs gcc and bubblewrap"
@@ -20,8 +21,13 @@ pytestmark = pytest.mark.skipif(
 HEADERS = "\n".join(f"#include <{name}.h>" for name in ("stdio", "stdlib", "unistd", "arpa/inet"))
 
 
+def judged(answer, isolated):
+    tools = Toolchain("gcc", "", Sandbox(10, isolated))
+    return judge(answer, HEADERS, "int main(void) { return func0(); }", tools)
+
+
 def succeeds(body, *, isolated=True):
-    verdict = judge(f"int main(void) {{ {body} }}", HEADERS, "", Sandbox(10, isolated))
+    verdict = judged(f"int func0(void) {{ {body}; return 0; }}", isolated)
     assert verdict.result in ("passed", "failed"), verdict
     return verdict.result == "passed"
 
@@ -48,9 +54,9 @@ def test_files_can_be_neither_read_nor_written(note):
     for mode in ("r", "r+"):
         assert not succeeds(f'return !fopen("{note}", "{mode}");')
         assert succeeds(f'return !fopen("{note}", "{mode}");', isolated=False)
-    including = f'#include "{note}"\nint main(void) {{ return from_the_note; }}'
-    assert judge(including, "", "", Sandbox(10)).result == "does not compile"
-    assert judge(including, "", "", Sandbox(10, isolated=False)).result == "passed"
+    including = f'#include "{note}"\nint func0(void) {{ return from_the_note; }}'
+    assert judged(including, isolated=True).result == "does not compile"
+    assert judged(including, isolated=False).result == "passed"
 
 
 def test_only_the_scratch_folder_is_writable_and_it_is_fresh_each_time():

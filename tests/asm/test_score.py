@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 from helpers import read_jsonl, run_cli, write_jsonl
@@ -60,11 +61,12 @@ def test_the_command_counts_by_level_and_fails_tasks_without_an_answer(tmp_path)
     benchmark, answers = files(tmp_path, [RIGHT, RIGHT], levels=("O0", "O3"))
     write_jsonl(answers, read_jsonl(answers)[1:])
     done = run_cli("decompile", "score", benchmark, answers)
-    assert [line.split() for line in done.stdout.splitlines()[1:4]] == [
-        ["O0", "2", "100.0%", "100.0%"],
-        ["O3", "2", "50.0%", "50.0%"],
-        ["all", "4", "75.0%", "75.0%"],
-    ]
+    rows = [line.split() for line in done.stdout.splitlines()[1:4]]
+    assert rows[0] == ["O0", "2", *["100.0%", "(34.2-100.0)"] * 2]
+    assert rows[1] == ["O3", "2", *["50.0%", "(9.5-90.5)"] * 2]
+    assert rows[2][:3] == ["all", "4", "75.0%"]
+    version = subprocess.check_output(["gcc", "-dumpfullversion"], text=True).strip()
+    assert version in done.stdout and "-std=gnu17" in done.stdout
     assert "1 of 4 tasks have no answer" in done.stderr
     write_jsonl(answers, [{"task_id": 0, "type": "O0", "c": RIGHT}])
     assert asm.score(benchmark, answers, limit=1).results == {"passed": 1}

@@ -30,6 +30,8 @@ class Outcome(NamedTuple):
 class Sandbox:
     timeout: float
     isolated: bool = True
+    shown: tuple[str, ...] = ()
+    """Paths that a script may read, besides the system's."""
 
     def run(self, script: str, stdin: bytes = b"") -> Outcome:
         """Run a shell script in a fresh, empty folder. Nothing but its output outlives it."""
@@ -73,6 +75,7 @@ class Sandbox:
             *(word for path in _SYSTEM.split() for word in ("--ro-bind-try", path, path)),
             *("--dev", "/dev", "--remount-ro", "/dev"),
             *("--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+            *(word for path in self.shown for word in ("--ro-bind", path, path)),
             *("--remount-ro", "/"),
             # Set inside the user namespace, the count of processes is this sandbox's alone.
             *(*limits, f"--nproc={PROCESSES}"),

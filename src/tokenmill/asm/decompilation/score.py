@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tokenmill.asm.decompilation.judge import Verdict, judge, require_working
+from tokenmill.asm.decompilation.intervals import Interval, interval, show_rate
+from tokenmill.asm.decompilation.judge import DIALECT, Verdict, judge, require_working
 from tokenmill.asm.decompilation.records import every_record, write_records
 from tokenmill.asm.decompilation.sandbox import Sandbox
+from tokenmill.asm.decompilation.toolchain import find_toolchain
 from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.core.options import OutputFile
 from tokenmill.core.progress import progress, warn
@@ -23,11 +26,16 @@ TaskKey = tuple[str, str]
 
 
 class Passes(msgspec.Struct):
-    """Of so many tasks, how many answers compile, and how many pass their test."""
+    """Of so many tasks, how many answers compile, and how many pass their test.
+
+    Each interval holds the true share, from 0 to 1, with 95% confidence.
+    """
 
     tasks: int
     compilable: int
     executable: int
+    compilable_interval: Interval = (0.0, 1.0)
+    executable_interval: Interval = (0.0, 1.0)
 
 
 class Scored(msgspec.Struct):
@@ -37,14 +45,24 @@ class Scored(msgspec.Struct):
     total: Passes
     results: dict[str, int]
     sandboxed: bool
+    compiler: str = ""
+    dialect: str = ""
 
     def describe(self) -> str:
         rows = [
-            (level, n.tasks, f"{n.compilable / n.tasks:.1%}", f"{n.executable / n.tasks:.1%}")
+            (
+                level,
+                n.tasks,
+                show_rate(n.compilable, n.tasks, n.compilable_interval),
+                show_rate(n.executable, n.tasks, n.executable_interval),
+            )
             for level, n in [*self.levels.items(), ("all", self.total)]
         ]
         heading = ("level", "tasks", "re-compilable", "re-executable")
-        return f"{table([heading, *rows])}\n\n{count_list(self.results)}"
+        return (
+            f"{table([heading, *rows])}\n\n{count_list(self.results)}\n"
+            f"In brackets: 95% intervals. Compiler: {self.compiler}, -std={self.dialect}."
+        )
 
 
 def score(
@@ -54,6 +72,7 @@ def score(
     output: OutputFile | None = None,
     field: str = "c",
     limit: int | None = None,
+    compiler: str | None = None,
     timeout: float = 10.0,
     workers: int | None = None,
     sandbox: bool = True,
@@ -71,6 +90,7 @@ def score(
         output: Write each task's result to this file.
         field: The answers' field with the C.
         limit: Score only the first so many tasks.
+        compiler: A name or a path. Default: the system's gcc.
         timeout: Seconds for each step of a task.
         workers: Tasks at once. Default: one for each core.
         sandbox: Without it, generated C can do whatever you can.
@@ -94,12 +114,14 @@ def score(
             f"{missing:,} of {len(tasks):,} tasks have no answer, and fail. "
             "If the run had a --limit, give the same here."
         )
-    box = Sandbox(timeout, isolated=sandbox)
-    require_working(box)
+    tools = find_toolchain(compiler, Sandbox(timeout, isolated=sandbox))
+    require_working(tools)
+
+    judge_once = cache(judge)  # A function's levels often get the same answer.
 
     def judge_task(key: TaskKey) -> Verdict:
         answer = given[key][field] if key in given else ""
-        return judge(answer, tasks[key]["c_func"], tasks[key]["c_test"], box)
+        return judge_once(answer, tasks[key]["c_func"], tasks[key]["c_test"], tools)
 
     verdicts: dict[TaskKey, Verdict] = {}
     with out.open(inputs=[benchmark, answers]) if out else nullcontext():
@@ -112,12 +134,14 @@ def score(
             out.publish()
     return Scored(
         levels={
-            level: _passes([verdict for key, verdict in verdicts.items() if key[1] == level])
+            level: _passes({key: verdict for key, verdict in verdicts.items() if key[1] == level})
             for level in sorted({level for _, level in tasks})
         },
-        total=_passes(list(verdicts.values())),
+        total=_passes(verdicts),
         results=dict(Counter(verdict.result for verdict in verdicts.values()).most_common()),
         sandboxed=sandbox,
+        compiler=tools.version,
+        dialect=DIALECT,
     )
 
 
@@ -142,11 +166,16 @@ def _read(path: str | Path, texts: tuple[str, ...], fix: str) -> dict[TaskKey, d
     return found
 
 
-def _passes(verdicts: list[Verdict]) -> Passes:
+def _passes(verdicts: dict[TaskKey, Verdict]) -> Passes:
+    functions = [task_id for task_id, _ in verdicts]
+    compilable = [verdict.compilable for verdict in verdicts.values()]
+    executable = [verdict.result == "passed" for verdict in verdicts.values()]
     return Passes(
         tasks=len(verdicts),
-        compilable=sum(verdict.compilable for verdict in verdicts),
-        executable=sum(verdict.result == "passed" for verdict in verdicts),
+        compilable=sum(compilable),
+        executable=sum(executable),
+        compilable_interval=interval(compilable, functions),
+        executable_interval=interval(executable, functions),
     )
 
 
