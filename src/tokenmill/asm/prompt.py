@@ -1,9 +1,5 @@
 """How a listing is shown to a model."""
 
-from typing import Literal
-
-Form = Literal["raw", "labelled"]
-
 
 def decompile_prompt(asm: str) -> str:
     """LLM4Decompile's prompt."""

@@ -1,26 +1,29 @@
 """`asm build`: a folder of C becomes a corpus of listings, a file at a time."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, get_args
 
 import msgspec
 
-from tokenmill.asm.corpus.compiler import LEVELS, Compiler, parse_flags, readable_name
-from tokenmill.asm.corpus.disassemble import require_objdump
-from tokenmill.asm.corpus.programs import require_program, run_program
+from tokenmill.asm.corpus.compiler import LEVELS, Compiler, readable_name, version_of
+from tokenmill.asm.corpus.flags import database_flags, find_database, parse_flags, warn_of_syntax
 from tokenmill.asm.corpus.source_tree import Unit, c_files, find_units
-from tokenmill.asm.prompt import Form
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError, TokenmillError, require_choice, require_range
+from tokenmill.core.listings import Form
 from tokenmill.core.options import Flag, OutputFile
 from tokenmill.core.progress import Advance
+from tokenmill.core.table import count_list
 from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.runner.job import Job, JobInput
 from tokenmill.runner.output import FileOutput, Output
 from tokenmill.runner.receipts import Runner, Task, TaskFiles
 
 _FAILURES_SHOWN = 20
+_INSTRUCTION = re.compile(r"^[^<.\n]", re.MULTILINE)
 
 
 class Failure(msgspec.Struct):
@@ -34,7 +37,9 @@ class Failure(msgspec.Struct):
 class BuildSummary(msgspec.Struct):
     """What `build` wrote. `files` is `compiled` plus `failed`.
 
-    `failures` has the first few, and `failures_file` all.
+    `failures` has the first few, and `failures_file` all. `without_c` counts records by the reason
+    that they have no C, and `records_that_inline` those with C that have another function's code
+    too. `files_in_database` took flags from `compile_commands`.
     """
 
     output: str
@@ -48,6 +53,10 @@ class BuildSummary(msgspec.Struct):
     failures: list[Failure]
     failures_file: str | None
     files_resumed: int
+    without_c: dict[str, int] = {}
+    records_that_inline: int = 0
+    compile_commands: str | None = None
+    files_in_database: int = 0
 
     def describe(self) -> str:
         lines = [
@@ -56,6 +65,12 @@ class BuildSummary(msgspec.Struct):
             f"Files: {self.files:,} found, {self.compiled:,} compiled "
             f"({self.without_functions:,} define no function), {self.failed:,} failed.",
         ]
+        if self.without_c:
+            lines.insert(1, f"Without C, as each one's `no_c` says: {count_list(self.without_c)}.")
+        if self.records_that_inline:
+            lines.insert(1, f"{self.records_that_inline:,} of the pairs inline another function.")
+        if self.compile_commands:
+            lines.append(f"{self.files_in_database:,} took flags from {self.compile_commands}.")
         if self.files_resumed:
             lines.append(f"An earlier run had done {self.files_resumed:,} of them.")
         lines += (f"  {each.source_file} {each.reason}: {each.detail}" for each in self.failures)
@@ -68,11 +83,13 @@ class _Found(Counts):
     without_functions: int = 0
     records: int = 0
     records_with_c: int = 0
+    records_that_inline: int = 0
     instructions: int = 0
 
 
 class _Compiled(msgspec.Struct):
     found: _Found
+    without_c: dict[str, int]
     failure: Failure | None = None
 
 
@@ -83,8 +100,9 @@ class _Asked(msgspec.Struct):
     opt: list[str]
     func0: bool
     listing: str
+    comments: bool
     timeout: float
-    compiler: tuple[str, str]
+    compiler: tuple[str, str, str]
 
 
 class _Compile(msgspec.Struct):
@@ -92,8 +110,9 @@ class _Compile(msgspec.Struct):
     root: Path
 
     def __call__(self, unit: Unit, files: TaskFiles, advance: Advance) -> _Compiled:
+        compiler = msgspec.structs.replace(self.compiler, flags=unit.flags)
         try:
-            functions, failure = self.compiler.functions(self.root, unit.name), None
+            functions, failure = compiler.functions(self.root, unit.name), None
         except RecordError as error:
             functions, failure = [], Failure(readable_name(unit.name), error.reason, error.detail)
         unit.require_unchanged()
@@ -104,9 +123,12 @@ class _Compile(msgspec.Struct):
             without_functions=int(not functions and not failure),
             records=len(functions),
             records_with_c=sum(function.c is not None for function in functions),
-            instructions=sum(function.asm.count("\n") - 1 for function in functions),
+            records_that_inline=sum(bool(each.c and each.inlines) for each in functions),
+            instructions=sum(len(_INSTRUCTION.findall(each.asm)) for each in functions),
         )
-        return _Compiled(found, failure)
+        return _Compiled(
+            found, dict(Counter(each.no_c for each in functions if each.no_c)), failure
+        )
 
 
 def build(
@@ -114,11 +136,13 @@ def build(
     output: OutputFile,
     *,
     cflags: Annotated[str, Flag("FLAGS")] = "",
+    compile_commands: Annotated[str | Path | None, Flag("FILE")] = None,
     compiler: str = "gcc",
     opt: Annotated[Sequence[str] | None, Flag("LEVELS")] = None,
     only: Annotated[Sequence[str] | None, Flag("GLOB")] = None,
     func0: bool = False,
     listing: Form = "raw",
+    comments: bool = True,
     timeout: float = 60,
     workers: int | None = None,
     executor: ExecutorChoice = "local",
@@ -135,11 +159,14 @@ def build(
         root: A folder with C files, at any depth.
         output: The file to write.
         cflags: Flags for the compiler. Include folders may be relative to `root`.
-        compiler: gcc, clang or a path.
+        compile_commands: A compile_commands.json with each file's flags, or `none`. Default: that
+            in `root` or in its `build` folder, if there is one.
+        compiler: gcc, clang, a cross compiler or a path.
         opt: Levels of optimisation. Default: O0,O1,O2,O3.
         only: Compile only the files or folders under `root` that match these patterns.
         func0: Rename each function to func0, in its listing and its C.
         listing: `labelled` has labels for addresses, and the constants that a function reads.
+        comments: Keep the comments in the C. No listing can tell a model what they say.
         timeout: Seconds for one compilation.
         workers: Processes. Default: one for each core.
         executor: Where the work runs.
@@ -151,18 +178,36 @@ def build(
         raise TokenmillError(f"{root} is not a folder. Give the folder that holds the C files.")
     require_choice("--listing", listing, get_args(Form))
     require_range("--timeout", timeout, 0.001, 86_400)
-    require_program(compiler, "Install it (on Debian: apt install gcc), or pass --compiler.")
-    require_objdump()
-    toolchain = Compiler(compiler, parse_flags(cflags, root), _levels(opt), func0, timeout, listing)
-    toolchain.check()
+    flags = parse_flags(cflags, root)
+    toolchain = Compiler.find(
+        compiler,
+        flags,
+        _levels(opt),
+        func0=func0,
+        timeout=timeout,
+        listing=listing,
+        comments=comments,
+    )
+    toolchain.check(root)
     names = c_files(root, [only] if isinstance(only, str) else only or [])
-    units = find_units(root, names, toolchain, pool.cores)
-    flags = [flag.removeprefix(str(root)) for flag in toolchain.flags]
-    versions = _version(compiler), _version("objdump")
-    asked = _Asked(flags, toolchain.levels, bool(func0), listing, float(timeout), versions)
+    database = find_database(compile_commands, root)
+    listed = database_flags(database, root, names) if database else {}
+    own_flags = {name: listed.get(name, []) + flags for name in names}
+    warn_of_syntax([flag for each in own_flags.values() for flag in each])
+    units = find_units(root, own_flags, toolchain, pool.cores)
+    asked = _Asked(
+        [*map(readable_name, flags)],
+        toolchain.levels,
+        toolchain.func0,
+        listing,
+        toolchain.comments,
+        toolchain.timeout,
+        (readable_name(compiler), toolchain.version, version_of(toolchain.objdump)),
+    )
     inputs = [JobInput(name := readable_name(unit.name), name, 0, unit.version) for unit in units]
     job, failed = Job.of("asm build", asked, inputs=inputs), f"{out.path.stem}.failed.jsonl"
-    with out.open(job, {path for unit in units for path, _ in unit.reads}):
+    read = {path for unit in units for path, _ in unit.reads}
+    with out.open(job, [*read, *filter(None, [database])]):
         if out.finished:
             summary = msgspec.convert(out.finished.result, BuildSummary)
             summary.output, summary.files_resumed = str(out.path), len(names)
@@ -192,6 +237,11 @@ def build(
             failures=failures[:_FAILURES_SHOWN],
             failures_file=str(out.final_path(failed)) if failures else None,
             files_resumed=runner.reused,
+            without_c=dict(
+                sum((Counter(each.result.without_c) for each in receipts), Counter[str]())
+            ),
+            compile_commands=readable_name(str(database)) if database else None,
+            files_in_database=len(listed),
             **msgspec.structs.asdict(found),
         )
         out.publish(summary, receipts)
@@ -221,7 +271,3 @@ def _levels(opt: Sequence[str] | None) -> list[str]:
     for level in levels:
         require_choice("--opt", level, (*LEVELS, "Os"))
     return sorted(levels)
-
-
-def _version(program: str) -> str:
-    return run_program([program, "--version"], timeout=60, failure="no version").partition("\n")[0]

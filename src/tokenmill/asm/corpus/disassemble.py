@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
+from typing import TypeVar
 
-from tokenmill.asm.corpus.programs import require_program, run_program
+from tokenmill.asm.corpus.programs import capture, require_program, run_program
 
 BENCHMARK_NAME = "func0"
 
@@ -20,7 +23,8 @@ STARTUP = {
     "frame_dummy",
     "register_tm_clones",
 }
-COLD = re.compile(r"\.cold(?:\.\d+)?$")
+_COLD = r"\.cold(?:\.\d+)?"
+_NAMED = re.compile(r" <([^\s<>+@]+)")
 _SYMBOL = re.compile(r"([0-9a-f]+) .{7} (\S+)\t([0-9a-f]+) +(?:\S+ +)*(\S+)$")
 HEADING = re.compile(r"([0-9a-f]+) <(.+)>:$")
 INSTRUCTION = re.compile(r" *([0-9a-f]+):\t(.+)")
@@ -29,40 +33,87 @@ _TARGET = re.compile(r"[0-9a-f]+ <[^<>]+>$")
 # On Arm a `#` with no space after it starts a number, not a comment.
 COMMENT = re.compile(r"\s+(?:#|//|;|@)(?: .*)?$")
 
+Key = TypeVar("Key")
 Symbols = dict[str, tuple[str, int, int]]
 
 
-def require_objdump() -> None:
-    require_program("objdump", "Install binutils (on Debian: apt install binutils).")
-
-
-def disassemble(path: str | Path, *, func0: bool = False, timeout: float = 60) -> dict[str, str]:
+def disassemble(
+    path: str | Path, *, func0: bool = False, timeout: float = 60, objdump: str = "objdump"
+) -> dict[str, str]:
     """Map each function's name to its listing: `<name>:`, then one instruction a line.
 
     With `func0`, each listing calls its own function `func0`. A file that objdump cannot read
     raises a RecordError.
     """
-    return listings_in(dump_of(path, timeout), func0=func0)
+    dump = dump_of(path, timeout, objdump)
+    if "SYMBOL TABLE:\nno symbols" in dump:
+        # A stripped library still says where the functions that it exports end.
+        exported = capture([objdump, "--dynamic-syms", os.path.abspath(path)], timeout)[1]
+        dump = exported.decode(errors="replace") + dump
+    return listings_in(dump, func0=func0)
 
 
-def dump_of(path: str | Path, timeout: float, objdump: str = "objdump") -> str:
-    require_objdump()
+def dump_of(path: str | Path, timeout: float, objdump: str) -> str:
+    require_program(objdump, "Install binutils (on Debian: apt install binutils).")
     options = ["--disassemble", "--disassemble-zeroes", "--syms", "--reloc", "--no-show-raw-insn"]
-    return run_program(
-        [objdump, *options, os.path.abspath(path)], timeout=timeout, failure="not disassembled"
-    )
+    command = [objdump, *options, os.path.abspath(path)]
+    return run_program(command, timeout=timeout, failure="not disassembled")
 
 
 def listings_in(dump: str, *, func0: bool = False) -> dict[str, str]:
     """The same from what `objdump --no-show-raw-insn` has printed."""
-    listings = _parse(dump)
+    parts = _parse(dump)
+    names = {key: key.partition("@")[0] for key in parts}
+    keys = {name: key for key, name in reversed(names.items())}
+
+    def named_in(key: str) -> set[str]:
+        return {keys[name] for name in _NAMED.findall(parts[key]) if name in keys}
+
+    listings = {
+        key: "".join(parts[half] for half in halves)
+        for key, halves in with_halves(names, named_in).items()
+    }
     if func0:
-        return {name: _rename(listing, name) for name, listing in listings.items()}
+        return {key: _rename(listing, names[key]) for key, listing in listings.items()}
     return listings
 
 
+def with_halves(
+    names: Mapping[Key, str], reached_from: Callable[[Key], Set[Key]]
+) -> dict[Key, list[Key]]:
+    """For each function, itself and then the parts that the compiler has split off it.
+
+    Those are named like `f.cold` or `f.part.0`. A part belongs to the function of its name that
+    reaches it. Without one, it stands alone.
+    """
+    families = defaultdict(list)
+    for key, name in names.items():
+        families[name.partition(".")[0]].append(key)
+    whole: dict[Key, list[Key]] = {}
+    taken: set[Key] = set()
+    for family in families.values():
+        spellings = [names[key] for key in family]
+        for key in sorted(family, key=lambda key: names[key].count(".")):
+            if key in taken:
+                continue
+            whole[key] = parts = [key]
+            for part in parts:  # which grows
+                for other in family:
+                    if other in parts or not names[other].startswith(f"{names[key]}."):
+                        continue
+                    # Only a jump table may lead to a cold half, so its name has to be enough.
+                    is_cold = re.fullmatch(rf"{re.escape(names[part])}{_COLD}", names[other])
+                    if (is_cold and spellings.count(names[part]) == 1) or other in reached_from(
+                        part
+                    ):
+                        parts.append(other)
+            taken.update(parts)
+    return {key: whole[key] for key in names if key in whole}
+
+
 def _rename(listing: str, name: str) -> str:
-    return re.sub(rf"<{re.escape(name)}(?=[>+@-]|\.cold[>+])", f"<{BENCHMARK_NAME}", listing)
+    own = "|".join(map(re.escape, (name, name.partition(".")[0])))
+    return re.sub(rf"<(?:{own})(?=[>+@.-])", f"<{BENCHMARK_NAME}", listing)
 
 
 def _parse(dump: str) -> dict[str, str]:

@@ -92,6 +92,13 @@ class Image:
             return b""
         return bytes(section.content[address - section.start : address - section.start + size])
 
+    def undefined_data(self) -> list[str]:
+        """The variables of other files that an object file reaches directly."""
+        blanks = self.relocations.values()
+        return sorted(
+            {each.name for each in blanks if each.kind == "PC32" and each.address is None} - {""}
+        )
+
     def _read(self, elf: ELFFile) -> None:
         if elf["e_machine"] != "EM_X86_64" or elf.elfclass != 64:
             raise RecordError("not labelled", f"it is for {elf.get_machine_arch()}, not x86-64")

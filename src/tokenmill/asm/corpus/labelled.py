@@ -14,11 +14,10 @@ same text: the instruction that reads it, its symbol if it has one, and where th
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from pathlib import Path
 
 from tokenmill.asm.corpus.constants import Access, access_of, is_text, numbers, string
-from tokenmill.asm.corpus.disassemble import BENCHMARK_NAME, COLD, STARTUP, dump_of
+from tokenmill.asm.corpus.disassemble import BENCHMARK_NAME, STARTUP, dump_of, with_halves
 from tokenmill.asm.corpus.elf import Image, Symbol
 from tokenmill.asm.corpus.references import (
     Instruction,
@@ -28,10 +27,13 @@ from tokenmill.asm.corpus.references import (
     is_address,
     target_of,
 )
+from tokenmill.core.listings import PADDING
 
-_PADDING = re.compile(r"(?:(?:data16|cs) +)*(?:nop[wl]?\b|xchg +%ax,%ax)")
 _COMPUTED_JUMP = re.compile(r"\bjmp +\*")
 _OWN_NAME = re.compile(r"__(?:func|FUNCTION|PRETTY_FUNCTION)__\.")
+_POINTERS = ("64", "RELATIVE")
+# In place of a suffix, it marks the targets of a jump table.
+_CASE = "case"
 # How far ahead to look for the instruction that uses a register.
 _NEARBY = 12
 
@@ -42,20 +44,13 @@ def labelled_listings(
     """Map each function of an x86-64 ELF file to its labelled listing, or raise a RecordError."""
     image = Image(path)
     code = _Code(image, instructions_in(dump_of(path, timeout, objdump), image))
-    functions = [symbol for symbol in image.symbols if symbol.is_function]
-    cold = defaultdict(list)
-    for symbol in functions:
-        if found := COLD.search(symbol.name):
-            cold[symbol.name[: found.start()]].append(symbol)
+    names = {symbol: symbol.name for symbol in image.symbols if symbol.is_function}
     listings: dict[str, str] = {}
-    for symbol in functions:
-        if symbol.name not in STARTUP and not COLD.search(symbol.name) and code.of(symbol):
-            halves = cold[symbol.name]
+    for symbol, parts in with_halves(names, code.reached_from).items():
+        if symbol.name not in STARTUP and code.of(symbol):
             # Static functions of different source files may share a name.
-            if halves and sum(other.name == symbol.name for other in functions) > 1:
-                halves = [half for half in halves if code.jumps_into(symbol, half)]
             key = f"{symbol.name}@{symbol.start:x}" if symbol.name in listings else symbol.name
-            listings[key] = _Function(code, [symbol, *halves], func0).text()
+            listings[key] = _Function(code, parts, func0).text()
     return listings
 
 
@@ -87,11 +82,9 @@ class _Code:
         first = bisect_left(self._addresses, function.start)
         return self._instructions[first : bisect_left(self._addresses, self.end_of(function))]
 
-    def jumps_into(self, function: Symbol, other: Symbol) -> bool:
-        places = (
-            each.target.address or 0 for line in self.of(function) for each in line.references
-        )
-        return any(other.start <= place < other.end for place in places)
+    def reached_from(self, function: Symbol) -> set[Symbol]:
+        places = (each.target.address for line in self.of(function) for each in line.references)
+        return set(filter(None, map(self.image.symbol_at, filter(None, places))))
 
     def room(self, address: int) -> int:
         """The bytes from an address to the next datum."""
@@ -108,13 +101,12 @@ class _Code:
         return None
 
 
-_POINTERS = ("64", "RELATIVE")
 # A directive with its values, or a directive and the targets and numbers that it lists.
 _Datum = str | tuple[str, tuple[Target | int, ...]]
 
 
 class _Function:
-    """Writes one listing. `parts` are the function and the halves that were split off as cold."""
+    """Writes one listing. `parts` are the function and the halves that were split off it."""
 
     def __init__(self, code: _Code, parts: list[Symbol], func0: bool) -> None:
         self._code, self._image, self._parts, self._func0 = code, code.image, parts, func0
@@ -125,7 +117,7 @@ class _Function:
         for part in parts:
             for instruction in code.of(part):
                 self._places[instruction.address] = len(self._lines)
-                if not _PADDING.match(instruction.text):
+                if not PADDING.match(instruction.text):
                     self._lines.append(instruction)
         # A case that cannot happen leads to a part's end.
         self._ends = {code.end_of(part): len(self._lines) for part in parts}
@@ -199,7 +191,7 @@ class _Function:
         return next(filter(None, reads), None)
 
     def _value(self, target: Target, direct: Access | None, element: Access | None) -> str:
-        """A label or a name. `direct` is what is read right there, `element` what an array holds."""
+        """A label or a name. `direct` is what is read there, `element` what an array holds."""
         address = target.address
         if address is None or target.suffix:
             return self._named(target)
@@ -244,10 +236,12 @@ class _Function:
         return min(((d, s) for d, s in near if d <= 64 and not s.is_function), default=(0, None))[1]
 
     def _shown(self, name: str) -> str:
-        own = self._name.partition(".")[0]
         # The number of a function's static variable counts those of the whole file.
-        stem, dot, rest = re.sub(r"^(\w+)\.\d+$|\.localalias$", r"\1", name).partition(".")
-        return f"{BENCHMARK_NAME if self._func0 and stem == own else stem}{dot}{rest}"
+        name = re.sub(r"^(\w+)\.\d+$|\.localalias$", r"\1", name)
+        stem, dot, rest = name.partition(".")
+        if not self._func0 or stem != self._name.partition(".")[0]:
+            return name
+        return BENCHMARK_NAME if name == self._name else f"{BENCHMARK_NAME}{dot}{rest}"
 
     def _anonymous(self, address: int, element: Access | None) -> _Datum:
         room = self._code.room(address)
@@ -310,9 +304,6 @@ class _Function:
         if isinstance(datum, str):
             return f"{label}: {datum}"
         return f"{label}: {datum[0]} {','.join(map(shown, datum[1]))}"
-
-
-_CASE = "case"
 
 
 def _offset(offset: int) -> str:

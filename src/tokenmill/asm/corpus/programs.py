@@ -41,11 +41,17 @@ def capture(command: Sequence[str], timeout: float) -> tuple[int, bytes, bytes]:
 
 def run_program(command: Sequence[str], *, timeout: float, failure: str) -> str:
     """Return what `command` prints, or raise a RecordError whose reason is `failure`."""
+    printed = output_of(command, timeout=timeout, failure=failure)[0]
+    return os.fsencode(printed).decode(errors="replace")
+
+
+def output_of(command: Sequence[str], *, timeout: float, failure: str) -> tuple[str, str]:
+    """The same with its complaints too. Both keep the bytes of file names that are not UTF-8."""
     status, printed, complaints = capture(command, timeout)
     if status == 0:
-        return printed.decode(errors="replace")
+        return os.fsdecode(printed), os.fsdecode(complaints)
     lines = complaints.decode(errors="replace").splitlines()
-    errors = [line for line in lines if "error" in line.lower() and not line.startswith(" ")]
+    errors = [line for line in lines if re.search(r"^\S.*\berror:|^error:", line, re.IGNORECASE)]
     cause = next(iter(errors + lines), f"{command[0]} ended with status {status}")
     # These say nothing about the file, so they may not be stored as its result.
     if _OUT_OF_ROOM.search(complaints) or status in (-signal.SIGKILL, -signal.SIGXFSZ):

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from tokenmill.asm.corpus.compiler import Compiler, readable_name
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.hashing import file_checksum, value_checksum
@@ -27,9 +29,10 @@ def c_files(root: Path, only: Sequence[str]) -> list[str]:
 
 
 class Unit(NamedTuple):
-    """A C file, named from the root. `version` changes with every file that it reads."""
+    """A C file, named from the root. `version` changes with its flags and all that it reads."""
 
     name: str
+    flags: list[str]
     version: str
     reads: list[tuple[str, Stamp]]
 
@@ -39,7 +42,11 @@ class Unit(NamedTuple):
                 raise InputFile(readable_name(path), path, 0).changed()
 
 
-def find_units(root: Path, names: list[str], compiler: Compiler, threads: int) -> list[Unit]:
+def find_units(
+    root: Path, flags: dict[str, list[str]], compiler: Compiler, threads: int
+) -> list[Unit]:
+    """`flags` has each file's, by its name."""
+
     @cache
     def look(path: str) -> tuple[tuple[str, Stamp], str] | None:
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
@@ -47,14 +54,14 @@ def find_units(root: Path, names: list[str], compiler: Compiler, threads: int) -
         return (path, stamp_of(path)), file_checksum(Path(path))
 
     def unit(name: str) -> Unit:
-        paths = compiler.dependencies(root, name)
+        paths = msgspec.structs.replace(compiler, flags=flags[name]).dependencies(root, name)
         found = list(filter(None, map(look, paths)))
-        version = value_checksum(len(paths), [content for _, content in found])
-        return Unit(name, version, [read for read, _ in found])
+        version = value_checksum(len(paths), [content for _, content in found], ascii(flags[name]))
+        return Unit(name, flags[name], version, [read for read, _ in found])
 
     units = []
-    with ThreadPoolExecutor(threads) as pool, progress("Scanning", len(names), "files") as advance:
-        for each in pool.map(unit, names):
+    with ThreadPoolExecutor(threads) as pool, progress("Scanning", len(flags), "files") as advance:
+        for each in pool.map(unit, flags):
             units.append(each)
             advance(1)
     return units
