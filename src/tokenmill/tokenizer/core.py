@@ -16,6 +16,7 @@ from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.engines import CheckedEngine, EngineChoice
 from tokenmill.tokenizer.files import (
     CONFIG_FILE,
+    EXTENSION_FILE,
     GENERATION_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
@@ -178,6 +179,12 @@ class Tokenizer:
     @cached_property
     def widths(self) -> TokenWidths:
         return TokenWidths(self.file_kind.spell, self.vocab_size, self.unk_id)
+
+    @cached_property
+    def learnt_tokens(self) -> frozenset[str]:
+        """The tokens that `tokenizer extend` learnt. They are text, even where they are added."""
+        listed = json_object(self.files, EXTENSION_FILE).get("new_tokens", [])
+        return frozenset(new["token"] for new in listed if not new.get("special"))
 
     @property
     def is_byte_level(self) -> bool:

@@ -18,6 +18,8 @@ _STEM = "<|6057382941"
 def marker_tokens(tokenizer: Tokenizer) -> list[str]:
     """The tokens that match as a whole, special or not, less those that are ordinary text."""
     tokens = tokenizer.file_kind.whole_tokens()
+    if learnt := tokenizer.learnt_tokens:
+        tokens = [token for token in tokens if token not in learnt]
     special = set(tokenizer.special_tokens)
     return [t for t in tokens if t in special or (len(t) > 2 and re.search(r"[^\w\s▁]", t))]
 

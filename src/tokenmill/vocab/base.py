@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.declared import place
 from tokenmill.tokenizer.files import SENTENCEPIECE_FILE
 from tokenmill.tokenizer.sentencepiece_json import (
     CONTROL,
@@ -15,6 +16,7 @@ from tokenmill.tokenizer.sentencepiece_json import (
 )
 from tokenmill.tokenizer.specs import (
     Spec,
+    added_token,
     decoding_inner_bytes,
     load_spec,
     merge_pairs,
@@ -22,11 +24,17 @@ from tokenmill.tokenizer.specs import (
 
 
 class NewToken(NamedTuple):
-    """`token` and `merge` are spelled as in tokenizer.json. A whole character has no merge."""
+    """`token` and `merge` are spelled as in tokenizer.json.
+
+    A whole character has no merge, nor has an `added` token, which is matched before the model
+    sees the text. A `special` token is an added one.
+    """
 
     token: str
     merge: tuple[str, str] | None
     base_ids: list[int]
+    added: bool = False
+    special: bool = False
 
 
 class Base:
@@ -72,20 +80,25 @@ class Base:
         }
 
     def extended_spec(self, tokens: Sequence[NewToken], pre_tokenizer: Spec | None) -> Spec:
-        model = self.spec["model"]
+        model, own = dict(self.spec["model"]), self.spec["added_tokens"]
+        numbered = list(enumerate(tokens, self.size))
+        if learnt := {new.token: i for i, new in numbered if not new.added}:
+            # With the added tokens in it, or `tokenizers` would number them after the new ones.
+            model["vocab"] = self.vocab | learnt
+            model["merges"] = merge_pairs(model) + [list(t.merge) for t in tokens if t.merge]
+        added = [added_token(i, new.token, special=new.special) for i, new in numbered if new.added]
+        if added:
+            model["vocab"] = dict(model["vocab"])
+            place([*map(dict, own), *added], model, own)
         spec = {
             **self.spec,
             "truncation": None,
+            "added_tokens": own + added,
             "pre_tokenizer": pre_tokenizer,
-            "model": {
-                **model,
-                # With the added tokens in it, or `tokenizers` would number them after the new ones.
-                "vocab": self.vocab | {new.token: self.size + i for i, new in enumerate(tokens)},
-                "merges": merge_pairs(model) + [list(new.merge) for new in tokens if new.merge],
-            },
+            "model": model,
         }
         if not self.byte_level:
-            spec["decoder"] = decoding_inner_bytes(spec["decoder"], [new.token for new in tokens])
+            spec["decoder"] = decoding_inner_bytes(spec["decoder"], learnt)
         return spec
 
     def sentencepiece_model(self) -> Any:
@@ -102,12 +115,14 @@ class Base:
         return model
 
 
-def append_pieces(model: Any, pieces: Iterable[str]) -> None:
+def append_pieces(model: Any, pieces: Iterable[str], control: Iterable[str] = ()) -> None:
     """Rank new pieces below every old one, in steps that float32 can tell apart."""
     score = np.float32(min(piece.score for piece in model.pieces))
     for piece in pieces:
         score = min(score - np.float32(1), np.nextafter(score, np.float32(-np.inf)))
         model.pieces.add(piece=piece, score=float(score))
+    for piece in control:
+        model.pieces.add(piece=piece, type=CONTROL)
     model.trainer_spec.vocab_size = len(model.pieces)
     if hasattr(model, "self_test_data"):  # samples with the old ids, checked on loading
         model.ClearField("self_test_data")

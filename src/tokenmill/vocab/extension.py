@@ -1,6 +1,5 @@
 """`tokenizer extend`: continue a base's own BPE on a corpus."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tokenmill.core.errors import TokenmillError, require_choice, require_range
+from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.core.options import Flag, OutputFolder, Separator, Where, select
 from tokenmill.core.progress import progress, warn
 from tokenmill.sources.corpus import Corpus, CorpusOptions
@@ -17,11 +16,12 @@ from tokenmill.sources.find import Inputs
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
-from tokenmill.tokenizer.specs import as_piece, load_spec, unreachable_tokens
-from tokenmill.vocab import gate, rules, x86
-from tokenmill.vocab.base import Base, append_pieces
+from tokenmill.tokenizer.specs import Spec, as_piece, load_spec, unreachable_tokens
+from tokenmill.vocab import gate
+from tokenmill.vocab.base import Base, NewToken, append_pieces
 from tokenmill.vocab.checks import check_extension
 from tokenmill.vocab.continuation import Continuation
+from tokenmill.vocab.domain import Domain, warn_of_added_tokens
 from tokenmill.vocab.folder import tokenizer_output, write_extension
 from tokenmill.vocab.measures import (
     GENERAL_TEXT_NAME,
@@ -31,10 +31,10 @@ from tokenmill.vocab.measures import (
     saving,
 )
 from tokenmill.vocab.passages import corpus_texts, hold_out, sample_passages, spread
+from tokenmill.vocab.portable import choose_added_tokens
 from tokenmill.vocab.summaries import check_lines, growth_line, input_line
 
 _GUARD_MB = 16
-_LOW_COVERAGE = 0.8
 
 
 class HeldOut(msgspec.Struct):
@@ -92,8 +92,12 @@ def extend(
     new_tokens: int,
     domain: Literal["asm"] | None = None,
     line_pattern: Annotated[str | None, Flag("REGEX")] = None,
+    portable: bool = False,
     guard: Inputs | None = None,
     keep_digits: bool = False,
+    keep_constants: bool = False,
+    keep_pattern: Annotated[str | None, Flag("REGEX")] = None,
+    special: Annotated[Sequence[str] | None, Flag("TOKEN")] = None,
     val: float = 0.05,
     sample_mb: float = 32,
     seed: int = 0,
@@ -118,8 +122,13 @@ def extend(
         new_tokens: How many tokens to add. They are those that shorten the input most.
         domain: `asm` makes tokens of up to a whole line of x86, and protects general text.
         line_pattern: Make tokens of up to a whole line, for lines that match this in full.
+        portable: Make ordinary added tokens, which vLLM and llama.cpp cut as training did. They
+            save somewhat less. It needs a domain or a line pattern.
         guard: General text in which no new token may occur.
         keep_digits: Let no new token have a digit.
+        keep_constants: Leave assembly's immediates and literals in the base's tokens.
+        keep_pattern: Leave whatever this matches in the base's tokens, in any domain.
+        special: Special tokens to add, after the others and beyond their number.
         val: The share of text held out to measure the saving.
         sample_mb: Learn from a random sample of at most so many megabytes of text.
         seed: The seed of the sample and of the held-out share.
@@ -134,12 +143,19 @@ def extend(
     """
     require_range("--new-tokens", new_tokens, 1)
     require_range("--val", val, 0, 0.5)
-    if domain is not None:
-        require_choice("--domain", domain, ["asm"])
-        if line_pattern is not None:
-            raise TokenmillError("--domain brings its own line pattern. Give only one of the two.")
-    pattern = x86.LINE_PATTERN if domain else line_pattern
-    regex = None if pattern is None else gate.line_regex(pattern)
+    subject = Domain(
+        domain,
+        line_pattern,
+        keep_digits=keep_digits,
+        keep_constants=keep_constants,
+        keep_pattern=keep_pattern,
+    )
+    if portable and not subject.lines:
+        raise TokenmillError(
+            "--portable makes tokens from a domain's lines. Give --domain asm, or --line-pattern "
+            "REGEX; '.*' takes every line."
+        )
+    special = list(dict.fromkeys([special] if isinstance(special, str) else special or []))
 
     out, reading = tokenizer_output(output, overwrite=overwrite), select(CorpusOptions, locals())
     corpus = Corpus(inputs, reading, out.path)
@@ -149,40 +165,35 @@ def extend(
     ):
         opened, folder = Base(Tokenizer.load(base, "reference")), out.staged
         opened.require_merges()
+        markers = _special_tokens(opened, special)
         sample = sample_passages(corpus_texts(corpus), sample_mb=sample_mb, seed=seed)
         passages, held_out = hold_out(sample.passages, val, seed)
         guarded = []
         if other:
             guarded = sample_passages(corpus_texts(other), sample_mb=_GUARD_MB, seed=seed).passages
 
-        texts, coverage, pre_tokenizer = Counter(passages), None, opened.spec["pre_tokenizer"]
-        if regex:
-            texts, coverage = _domain_lines(passages, regex, domain)
-            _warn_of_added_tokens(opened, texts)
-            if opened.byte_level:
-                indented = any(line[0].isspace() for line in texts)
-                pre_tokenizer = gate.add_gate(pre_tokenizer, regex, indented=indented)
-        learning = Continuation(
-            opened,
-            texts,
-            pre_tokenizer=pre_tokenizer,
-            whole_lines=bool(regex),
-            rules=_rules(opened, domain, bool(regex), keep_digits),
-            guard=guarded,
+        subject.warn_unless_found(passages)
+        texts, coverage = (
+            subject.count_lines(passages) if subject.lines else (Counter(passages), None)
         )
-        tokens = []
-        with progress("Learning", new_tokens, "tokens") as advance:
-            for token in islice(learning, new_tokens):
-                tokens.append(token)
-                advance(1)
-        del learning
+        if portable and opened.byte_level:
+            pre_tokenizer = opened.spec["pre_tokenizer"]
+            tokens, _ = choose_added_tokens(
+                opened, texts, subject, new_tokens, guard=guarded, special=special
+            )
+        else:
+            tokens, pre_tokenizer = _learn_merges(
+                opened, texts, subject, new_tokens, guarded, special
+            )
         _say_if_too_few(len(tokens), new_tokens)
 
+        pieces = [as_piece(new.token) for new in tokens]
+        tokens += markers
         spec = opened.extended_spec(tokens, pre_tokenizer)
         if lost := unreachable_tokens(load_spec(spec), [new.token for new in tokens]):
             raise TokenmillError(f"The new token {lost[0]!r} cannot be produced. Please report it.")
         if (model := opened.sentencepiece_model()) is not None:
-            append_pieces(model, [as_piece(new.token) for new in tokens])
+            append_pieces(model, pieces, control=special)
         write_extension(folder, opened, spec, model, tokens)
         probes = [*spread(sample.passages, 100), *spread(guarded or general_text(), 20)]
         libraries = check_extension(folder, opened, probes, transformers=check_transformers)
@@ -205,56 +216,50 @@ def extend(
     )
 
 
-def _domain_lines(
-    passages: Sequence[str], regex: str, domain: str | None
-) -> tuple[Counter[str], float]:
-    """Count the distinct lines of the domain's form, and say what share of all lines they are."""
-    lines: Counter[str] = Counter()
-    for passage in passages:
-        lines.update(line for line in passage.split("\n") if line.strip())
-    matches = gate.line_matcher(regex)
-    matching = Counter({f"{line}\n": n for line, n in lines.items() if matches(f"{line}\n")})
-    coverage = matching.total() / max(lines.total(), 1)
-    if coverage < _LOW_COVERAGE:
-        example = next((line for line, _ in lines.most_common() if f"{line}\n" not in matching), "")
-        wanted = (
-            "--domain asm takes x86 as `asm build` writes it; for another form, use --line-pattern"
-            if domain
-            else "--line-pattern has to match a whole line; it may need .* at its end"
-        )
-        message = f"{coverage:.0%} of the lines match; {example[:80]!r} does not. {wanted}."
-        if not matching:
-            raise TokenmillError(message)
-        warn(f"Only {message}")
-    return matching, coverage
+def _special_tokens(base: Base, special: Sequence[str]) -> list[NewToken]:
+    for token in special:
+        if len(token) < 2 or token != token.strip():
+            raise TokenmillError(
+                f"--special needs two characters or more and no space around them, such as "
+                f"<|asm|>, and got {token!r}."
+            )
+        if token in base.vocab:
+            raise TokenmillError(
+                f"The base has {token!r} already, as id {base.vocab[token]}. Leave it out."
+            )
+    return [NewToken(t, None, base.tokenizer.encode(t), added=True, special=True) for t in special]
 
 
-def _warn_of_added_tokens(base: Base, lines: Counter[str]) -> None:
-    """Added tokens are cut out before all else. GPT-NeoX has them for runs of spaces."""
-    plain = [token["content"] for token in base.spec["added_tokens"] if not token["special"]]
-    finder = re.compile("|".join(map(re.escape, plain)) or "(?!)")
-    hits: Counter[str] = Counter()
-    for line, count in lines.items():
-        if found := finder.search(line):
-            hits[found[0]] += count
-    if (share := hits.total() / lines.total()) > 1 - _LOW_COVERAGE:
-        warn(
-            f"The base's added tokens, such as {hits.most_common(1)[0][0]!r}, cut {share:.0%} of "
-            "the lines, and no new token can span one. Expect a small saving with this base."
-        )
-
-
-def _rules(
-    base: Base, domain: str | None, whole_lines: bool, keep_digits: bool
-) -> list[rules.Rule]:
-    chosen: list[rules.Rule] = [rules.has_no_digit] if keep_digits else []
-    if base.byte_level and whole_lines:
-        chosen.append(rules.crosses_a_boundary(load_spec(base.spec).pre_tokenizer))
-    elif domain:
-        chosen.append(rules.looks_like_assembly)
-    elif not (base.byte_level or whole_lines):
-        chosen.append(rules.stays_in_a_word)
-    return chosen
+def _learn_merges(
+    base: Base,
+    texts: Counter[str],
+    domain: Domain,
+    count: int,
+    guard: Sequence[str],
+    special: Sequence[str],
+) -> tuple[list[NewToken], Spec | None]:
+    """The next tokens of the base's BPE, and the pre-tokenizer that they need."""
+    pre_tokenizer = base.spec["pre_tokenizer"]
+    if domain.gated_lines:
+        warn_of_added_tokens(base, texts)
+        if base.byte_level:
+            indented = any(line[0].isspace() for line in texts)
+            pre_tokenizer = gate.add_gate(pre_tokenizer, domain.gated_lines, indented=indented)
+    taken = {token.encode() for token in special}
+    learning = Continuation(
+        base,
+        texts,
+        pre_tokenizer=pre_tokenizer,
+        whole_lines=bool(domain.lines),
+        rules=[*domain.rules(base, portable=False), lambda token: token not in taken],
+        guard=guard,
+    )
+    tokens = []
+    with progress("Learning", count, "tokens") as advance:
+        for token in islice(learning, count):
+            tokens.append(token)
+            advance(1)
+    return tokens, pre_tokenizer
 
 
 def _say_if_too_few(found: int, wanted: int) -> None:

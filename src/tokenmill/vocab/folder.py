@@ -55,12 +55,29 @@ def write_extension(
             **spec,
             "post_processor": framing([(old.id_to_token(i) or "", i) for i in old.prefix_ids]),
         }
+    if added := [new for new in tokens if new.added]:
+        config = _declaring(config, spec, added)
     write_tokenizer(folder, spec, config, model)
     record = {
         "base_vocab_size": base.size,
         "new_tokens": [
             {"id": token_id, "token": new.token, "base_ids": new.base_ids}
+            | ({"special": True} if new.special else {})
             for token_id, new in enumerate(tokens, base.size)
         ],
     }
     (folder / EXTENSION_FILE).write_bytes(msgspec.json.encode(record))
+
+
+def _declaring(config: dict[str, Any], spec: Spec, added: Sequence[NewToken]) -> dict[str, Any]:
+    """A model's own tokenizer class takes the added tokens from here, if any are listed."""
+    config = dict(config)
+    if "added_tokens_decoder" in config:
+        config["added_tokens_decoder"] = {
+            str(token["id"]): {key: token[key] for key in token if key != "id"}
+            for token in spec["added_tokens"]
+        }
+    if not all(new.special for new in added):
+        # llama.cpp's converter stores a token as it decodes, and this would take out its spaces.
+        config["clean_up_tokenization_spaces"] = False
+    return config

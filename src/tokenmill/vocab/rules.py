@@ -1,14 +1,17 @@
 """Which tokens an extension may add. Each rule looks at a token's bytes."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.vocab.x86 import TELLTALE
+from tokenmill.vocab.x86 import ONLY_ASSEMBLY, TELLTALE, TOUCHES_CONSTANT
 
 Rule = Callable[[bytes], bool]
 
 _LONGEST_WORD = 32
+_PROSE = re.compile(r"(?:[^\W\d_]|[\s.,;:!?'\"()*’‘“”—–-]|(?<![\w.:-])\d{1,4}(?![\w:-]|\.\d))*")
+_SHORTEST_MARK, _SHORTEST_PHRASE = 6, 24
 # What might follow a token and pull its last characters into one pre-token, as in `'r` + `e`.
 _CONTINUATIONS = ("", "e", "l", "A", "\n")
 
@@ -23,6 +26,28 @@ def has_no_digit(token: bytes) -> bool:
 
 def looks_like_assembly(token: bytes) -> bool:
     return TELLTALE.search(_text(token)) is not None
+
+
+def is_only_assembly(token: bytes) -> bool:
+    return ONLY_ASSEMBLY.search(_text(token)) is not None
+
+
+def spares_operands(token: bytes) -> bool:
+    return TOUCHES_CONSTANT.search(_text(token)) is None
+
+
+def has_no_match(pattern: Any) -> Rule:
+    return lambda token: not any(found[0] for found in pattern.finditer(_text(token)))
+
+
+def is_distinctive(token: bytes) -> bool:
+    """Unlikely outside its domain: a long phrase, or words and marks in a mix that prose lacks."""
+    text = _text(token).strip()
+    if len(text) < _SHORTEST_MARK or not any(map(str.isalnum, text)):
+        return False
+    if _PROSE.fullmatch(text) and not re.search(r"[a-z][.:(][A-Za-z]", text):
+        return len(text) >= _SHORTEST_PHRASE
+    return not text.isalnum()
 
 
 def stays_in_a_word(token: bytes) -> bool:
