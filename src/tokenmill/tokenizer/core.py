@@ -184,7 +184,7 @@ class Tokenizer:
     def learnt_tokens(self) -> frozenset[str]:
         """The tokens that `tokenizer extend` learnt. They are text, even where they are added."""
         listed = json_object(self.files, EXTENSION_FILE).get("new_tokens", [])
-        return frozenset(new["token"] for new in listed if not new.get("special"))
+        return frozenset(new.get("token") for new in listed if not new.get("special"))
 
     @property
     def is_byte_level(self) -> bool:

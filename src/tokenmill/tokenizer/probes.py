@@ -38,6 +38,8 @@ def probe_texts(kind: Kind) -> list[str]:
         *marks,
         *(joint.join(words) for joint in ("", " ", "\n")),
         *map(in_context, marks),
+        # Those of a portable extension lie within one another, so the matcher's order shows.
+        "".join(kind.added_tokens[-_NEWEST_TOKENS:]),
     ]
 
 

@@ -94,8 +94,10 @@ class Domain:
             chosen.append(rules.spares_operands)
         if self._own:
             chosen.append(rules.has_no_match(self._own))
-        if portable:
-            chosen.append(rules.is_only_assembly if self._asm else rules.is_distinctive)
+        if portable and self._asm:
+            chosen += [rules.leaves_the_comma, rules.is_only_assembly]
+        elif portable:
+            chosen.append(rules.is_distinctive)
         elif base.byte_level and self.lines:
             chosen.append(rules.crosses_a_boundary(load_spec(base.spec).pre_tokenizer))
         elif self._asm:

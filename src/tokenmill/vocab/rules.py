@@ -32,6 +32,11 @@ def is_only_assembly(token: bytes) -> bool:
     return ONLY_ASSEMBLY.search(_text(token)) is not None
 
 
+def leaves_the_comma(token: bytes) -> bool:
+    """It goes with the next operand, which after a constant has nothing else to join."""
+    return not token.endswith((b",", b",-", b",$"))
+
+
 def spares_operands(token: bytes) -> bool:
     return TOUCHES_CONSTANT.search(_text(token)) is None
 

@@ -38,16 +38,20 @@ def json_specs(parts: dict[str, msgspec.Raw], kind: Kind) -> Iterator[FastSpec]:
         yield from _without_metaspace(spec)
         return
     regex = as_one_regex(spec["pre_tokenizer"])
-    plain_marks = all(
-        not (any(map(str.isnumeric, token["content"])) or token["normalized"])
-        for token in spec["added_tokens"]
-    )
+    plain_marks = not any(map(_clashes_with_numerals, spec["added_tokens"]))
     if regex == DIGITS_THEN_GPT2 and plain_marks and not spec["normalizer"]:
         yield _numerals_as_tokens(spec, kind)
     if regex:
         one_stage = {"type": "Sequence", "pretokenizers": [split_stage(regex), _BYTES_ONLY]}
         yield FastSpec(msgspec.json.encode({**spec, "pre_tokenizer": one_stage}))
     yield FastSpec(msgspec.json.encode(spec))
+
+
+def _clashes_with_numerals(token: Spec) -> bool:
+    """A longer token that always matches wins over the numerals in it, and does no harm."""
+    text, flags = token["content"], ("special", "single_word", "lstrip", "rstrip")
+    always_wins = len(text) > 1 and not any(token.get(flag) for flag in flags)
+    return bool(token["normalized"] or (any(map(str.isnumeric, text)) and not always_wins))
 
 
 def _without_metaspace(spec: dict[str, Any]) -> Iterator[FastSpec]:
