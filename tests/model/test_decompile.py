@@ -12,6 +12,7 @@ from tiny_models import load, make_model
 import tokenmill
 from tokenmill import asm, model
 from tokenmill.asm.corpus.disassemble import disassemble
+from tokenmill.asm.prompt import decompile_prompt
 from tokenmill.core.errors import TokenmillError
 from tokenmill.model.generation import Generator
 
@@ -80,9 +81,49 @@ def test_a_prompt_never_overruns_the_context(tmp_path):
     assert (done[1].tokens, done[2].tokens) == (3, 6)
 
 
+@pytest.fixture
+def prompts(monkeypatch):
+    """Those that any model is given."""
+    heard, complete = [], Generator.complete
+
+    def overhear(self, given, **options):
+        heard.extend(given)
+        return complete(self, given, **options)
+
+    monkeypatch.setattr(Generator, "complete", overhear)
+    return heard
+
+
+@needs_gcc
+@pytest.mark.slow
+def test_a_model_gets_the_form_that_it_learnt(tmp_path, base, prompts, caplog):
+    c = "double func0(double x) { return x * 2.54; }"
+    labelled = "<func0>:\nmulsd  .LC1(%rip),%xmm0\nret\n.LC1: .double 2.54\n"
+    raw = "<func0>:\nmulsd  0xef8(%rip),%xmm0\nret\n"
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [{"asm": labelled, "c": c}])
+    tokenmill.sft([corpus], base, tmp_path / "data", seq_len=256, val=0, workers=1)
+    adapter = model.train(base, tmp_path / "data", tmp_path / "adapter", steps=1).output
+    task = {"task_id": 0, "type": "O2", "c_func": c, "input_asm_prompt": raw}
+    benchmark, listing = write_jsonl(tmp_path / "tasks.jsonl", [task]), tmp_path / "raw.s"
+    listing.write_text(raw)
+    compiling = ["gcc", "-O2", "-fcf-protection=none", "-shared", "-xc", "-", "-o", "a.so"]
+    subprocess.run(compiling, input=c.encode(), cwd=tmp_path, check=True)
+    run = partial(asm.decompile, output=tmp_path / "out.jsonl", max_new_tokens=1, overwrite=True)
+
+    assert run(adapter, benchmark).compiled == 1
+    assert run(adapter, tmp_path / "a.so").listing == "labelled"
+    with pytest.raises(TokenmillError, match=r"trained on labelled.*has raw ones.*--listing raw"):
+        run(adapter, listing)
+    run(adapter, listing, listing="raw")
+    assert "is now given raw" in caplog.text
+    assert run(base, benchmark).compiled == 0
+    heard = [prompt.replace("endbr64\n", "") for prompt in prompts]
+    assert heard == [*map(decompile_prompt, [labelled, labelled, raw, raw])]
+
+
 @needs_gcc
 @pytest.mark.parametrize("form", ["object", "binary", "objdump"])
-def test_functions_of_compiled_code(tmp_path, base, monkeypatch, form):
+def test_functions_of_compiled_code(tmp_path, base, prompts, form):
     source, compiled = tmp_path / "two.c", tmp_path / "two"
     # objdump gives the bytes of so large a constant a line of their own.
     source.write_text("long twice(long a) { return 2 * a + (1L << 40); }\nint main(void) {}")
@@ -92,13 +133,6 @@ def test_functions_of_compiled_code(tmp_path, base, monkeypatch, form):
         dump = subprocess.check_output(["objdump", "-d", tmp_path / "two"], text=True)
         pasted = dump.replace("\n", " \r\n").replace("push ", "\x1b[33mpush\x1b[0m\xa0")
         compiled.write_bytes(pasted.encode())
-    prompts, complete = [], Generator.complete
-
-    def overhear(self, given, **options):
-        prompts.extend(given)
-        return complete(self, given, **options)
-
-    monkeypatch.setattr(Generator, "complete", overhear)
     answers, options = tmp_path / "answers.jsonl", {"max_new_tokens": 2, "overwrite": True}
     asm.decompile(base, compiled, answers, **options)
     assert [answer["name"] for answer in read_jsonl(answers)] == ["twice", "main"]
@@ -114,6 +148,11 @@ def test_functions_of_compiled_code(tmp_path, base, monkeypatch, form):
     [
         ("cut.o", b"\x7fELF\x02\x01", "not disassembled"),
         ("other.jsonl", b'{"body": "ret"}\n', "line 1.*input_asm_prompt"),
+        (
+            "stripped.txt",
+            b"0000000000001040 <.text>:\n    1040:\t31 ed\txor %ebp,%ebp\n",
+            "stripped",
+        ),
         ("blank.s", b"\n\n", "no functions|empty"),
     ],
 )

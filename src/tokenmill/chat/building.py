@@ -24,7 +24,7 @@ from tokenmill.core.options import select
 from tokenmill.dataset.building import DatasetBuild, RowOptions
 from tokenmill.dataset.exclusion.options import ExcludeOptions
 from tokenmill.dataset.output import DatasetOutput
-from tokenmill.dataset.summary import DatasetSummary
+from tokenmill.dataset.summary import DatasetSummary, warn_of_listings
 from tokenmill.runner.executor import Workers
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.rules import RejectionRules
@@ -85,6 +85,7 @@ def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any])
     if notes.chats:
         warn_unless_it_stops(loaded, end())
     warn_of(summary.records, notes, per_turn=options.per_turn)
+    warn_of_listings(summary.counters)
     warn_of_fields(summary.fields, options.rename)
     return summary
 

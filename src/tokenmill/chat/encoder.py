@@ -15,6 +15,7 @@ from tokenmill.chat.notes import NOTHING_TO_TRAIN, TOO_LONG, ChatNotes
 from tokenmill.chat.records import ShapeReader
 from tokenmill.chat.samples import SampleMaker, SampleOptions
 from tokenmill.core.errors import RecordError
+from tokenmill.core.listings import without_addresses
 from tokenmill.dataset.encoding import Reject
 from tokenmill.dataset.exclusion.items import texts_in
 from tokenmill.dataset.fields import FieldTally
@@ -49,6 +50,8 @@ class ChatOptions(SampleOptions, frozen=True, kw_only=True):
     group_by: str | None = None
     overlong: str = "reject"
     seq_len: int = 2048
+    # Only for `verify`, on datasets from when a listing's addresses counted in its hash.
+    hash_addresses: bool | None = None
 
     def new_notes(self) -> ChatNotes:
         return ChatNotes()
@@ -183,7 +186,9 @@ class ChatEncoder(SampleEncoder):
     def _read(self, record: Record, fields: FieldTally) -> tuple[Example, Source]:
         example, reading = self._shapes.read(record, fields.renamed)
         if isinstance(example, Completion):
-            content = example_hash((example.prompt, example.completion))
+            bare = example.listing and not self._options.hash_addresses
+            prompt = without_addresses(example.prompt) if bare else example.prompt
+            content = example_hash((prompt, example.completion))
             group = content if example.group is None else content_hash(example.group)
         else:
             content = group = example_hash(example)

@@ -8,11 +8,15 @@ Message = dict[str, Any]
 
 
 class Completion(msgspec.Struct, gc=False):
-    """Text to continue, with no template. `group` names records that belong in one split."""
+    """Text to continue, with no template. `group` names records that belong in one split.
+
+    A prompt that has a listing has its form as `listing`, which is "plain" if it fits either.
+    """
 
     prompt: str
     completion: str
     group: str | None = None
+    listing: str | None = None
 
 
 class Chat(msgspec.Struct, gc=False, omit_defaults=True):

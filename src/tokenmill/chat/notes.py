@@ -81,6 +81,9 @@ class ChatNotes(Counts):
     pairs: int = 0
     longer_chosen: int = 0
     longer_rejected: int = 0
+    raw_listings: int = 0
+    labelled_listings: int = 0
+    plain_listings: int = 0
 
     def or_none(self) -> "ChatNotes | None":
         """Most samples have nothing to note, and adding up nothing would cost time."""

@@ -13,7 +13,7 @@ from tokenmill.chat.examples import Chat, Completion, Example, Message
 from tokenmill.chat.fields import MESSAGE, Reading
 from tokenmill.chat.layouts import LayoutCache
 from tokenmill.chat.masks import Sample
-from tokenmill.chat.notes import TEMPLATE_ACTS_ON_TEXT
+from tokenmill.chat.notes import TEMPLATE_ACTS_ON_TEXT, ChatNotes
 from tokenmill.chat.records import ShapeOptions
 from tokenmill.chat.shapes import VARIABLES
 from tokenmill.chat.spans import SpanFinder
@@ -152,7 +152,8 @@ class SampleMaker:
             if not text.startswith(prompt):
                 raise RecordError("a control token is spelled across prompt and completion")
         start, escaped = 0 if self._options.train_on == "all" else len(prompt), text != whole
-        return Sample(text, [start, len(text)], None, guard, escaped, True)
+        notes = ChatNotes(**{f"{example.listing}_listings": 1}) if example.listing else None
+        return Sample(text, [start, len(text)], notes, guard, escaped, True)
 
     def _finder(self, chat: Chat) -> SpanFinder:
         name = "tool_use" if chat.tools and "tool_use" in self._finders else "default"

@@ -11,6 +11,7 @@ from tokenmill.chat.parts import are_parts, read_content
 from tokenmill.chat.tools import read_tools
 from tokenmill.chat.values import as_messages, as_text, as_weight, structured
 from tokenmill.core.errors import RecordError
+from tokenmill.core.listings import FORMS, form_of
 from tokenmill.sources.records import NO_TURN_FLAGGED
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -23,6 +24,8 @@ _SYSTEM = ("system", "system_prompt", "system_message")
 _CONTEXT = ("input", "context")
 _OTHERS = ("history", "tools", "label", "kto_tag", VARIABLES, "enable_thinking", "asm", "c")
 FIELDS = (*CONVERSATIONS, *QUESTIONS, *ANSWERS, *CHOSEN, *REJECTED, *_SYSTEM, *_CONTEXT, *_OTHERS)
+# What `asm build` says of a pair.
+_OF_THE_BUILD = ("name", "opt", "inlines", "defined_in", "span", "compiler", "flags")
 # Where `--user` puts its text. No field can have this name, since theirs are in lower case.
 ASKED = "--USER"
 
@@ -43,8 +46,13 @@ def _conversation(fields: Fields, name: str, _: str) -> Chat:
 
 def _decompilation(fields: Fields, asm: str, c: str) -> Completion:
     source = fields.take("source_file")
-    prompt = decompile_prompt(required_text(fields, asm))
-    return Completion(prompt, required_text(fields, c), None if source is None else str(source))
+    listing = required_text(fields, asm)
+    form = fields.take("listing") if fields.get("listing") in FORMS else form_of(listing)
+    for name in _OF_THE_BUILD:
+        if name in fields:
+            fields.leave(name, matters=False)
+    group = None if source is None else str(source)
+    return Completion(decompile_prompt(listing), required_text(fields, c), group, form or "plain")
 
 
 def _completion(fields: Fields, prompt: str, completion: str) -> Example:

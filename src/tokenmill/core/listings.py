@@ -1,9 +1,10 @@
 """Listings of assembly as text: which form one has, and what is left of it without addresses."""
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 Form = Literal["raw", "labelled"]
+FORMS: tuple[Form, ...] = get_args(Form)
 
 HEADING = re.compile(r"^<([^\s<>]+)>:\r?$", re.MULTILINE)
 PADDING = re.compile(r"(?:(?:data16|cs) +)*(?:nop[wl]?\b|xchg +%ax,%ax)")
@@ -29,5 +30,7 @@ def without_addresses(text: str) -> str:
     Any other text is returned as it is.
     """
     if not (text.startswith(("<", "# This is the assembly")) and HEADING.search(text, 0, 400)):
+        return text
+    if _LABELLED.search(text):  # its strings may spell anything
         return text
     return _ADDRESS.sub("", _WRAPPED.sub("", text)).replace("@plt>", ">")

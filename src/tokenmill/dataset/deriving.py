@@ -20,6 +20,7 @@ from tokenmill.dataset.conversion import (
 )
 from tokenmill.dataset.indexing import Layout
 from tokenmill.dataset.manifest import (
+    LISTING_COUNTERS,
     REJECTED_FILE,
     SPLITS,
     TOKENIZER_FOLDER,
@@ -29,7 +30,7 @@ from tokenmill.dataset.manifest import (
 )
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.reader import Dataset, PairDataset
-from tokenmill.dataset.summary import DatasetSummary, summarise
+from tokenmill.dataset.summary import DatasetSummary, summarise, warn_of_listings
 from tokenmill.runner.job import Job
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import EngineReport
@@ -63,7 +64,16 @@ def derive(
         for source in sources:
             source.require_unchanged()
         output.publish_dataset(manifest)
+    warn_of_listings(manifest.counters)
     return summarise(output.path, manifest)
+
+
+def _listing_counts(manifests: list[Manifest]) -> dict[str, int]:
+    """The only counters that a mix needs, since a model takes its form of listings from them."""
+    sums = {
+        name: sum(each.counters.get(name, 0) for each in manifests) for name in LISTING_COUNTERS
+    }
+    return {name: count for name, count in sums.items() if count}
 
 
 def _lead(sources: list[Dataset]) -> Dataset:
@@ -117,7 +127,7 @@ def _adopt_shards(
         seed=layout.seed,
         records=stored_counts(RecordCounts.total(live_counts(each.records) for each in manifests)),
         engine=stored_engine(EngineReport.total([live_engine(each.engine) for each in manifests])),
-        counters=manifests[0].counters if len(sources) == 1 else {},
+        counters=manifests[0].counters if len(sources) == 1 else _listing_counts(manifests),
         fields=manifests[0].fields if len(sources) == 1 else StoredFields(),
         test_sets=manifests[0].test_sets if job.command == "repack" else [],
         splits={},

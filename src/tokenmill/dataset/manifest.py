@@ -23,6 +23,7 @@ MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 TOKENIZER_FOLDER = "tokenizer"
 SPLITS = ("train", "val")
+LISTING_COUNTERS = ("raw_listings", "labelled_listings", "plain_listings")
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -202,6 +203,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     def paired(self) -> bool:
         """Whether each document is a chosen and a rejected answer, each after the prompt."""
         return any(shard.paired for shard in self.shards)
+
+    @property
+    def listing(self) -> str | None:
+        """The form of the listings in its pairs of assembly and C: "raw", "labelled" or None.
+
+        If it has both forms, this is the commoner.
+        """
+        raw, labelled, plain = (self.counters.get(name, 0) for name in LISTING_COUNTERS)
+        return "labelled" if labelled > raw else "raw" if raw or plain else None
 
     @property
     def row_tokens(self) -> int:

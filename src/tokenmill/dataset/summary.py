@@ -8,7 +8,13 @@ from tokenmill.core.progress import warn
 from tokenmill.core.table import reuse_note, table
 from tokenmill.dataset.conversion import live_counts, live_engine, live_fields
 from tokenmill.dataset.fields import FieldReport
-from tokenmill.dataset.manifest import FoundShare, Manifest, SourceShare, SplitInfo
+from tokenmill.dataset.manifest import (
+    LISTING_COUNTERS,
+    FoundShare,
+    Manifest,
+    SourceShare,
+    SplitInfo,
+)
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import engine_lines
 
@@ -152,3 +158,12 @@ def warn_of_splits(summary: DatasetSummary, val: float) -> None:
         )
     if not summary.splits["train"].documents:
         warn("Training came out empty. Lower --val, or divide the input into more documents.")
+
+
+def warn_of_listings(counters: dict[str, int]) -> None:
+    raw, labelled, _ = (counters.get(name, 0) for name in LISTING_COUNTERS)
+    if raw and labelled:
+        warn(
+            f"{raw:,} listings are raw and {labelled:,} are labelled. A model remembers only the "
+            "commoner form. Unless it is to learn both, give every `asm build` the same --listing."
+        )

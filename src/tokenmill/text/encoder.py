@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError
+from tokenmill.core.listings import without_addresses
 from tokenmill.dataset.encoding import Reject
 from tokenmill.dataset.fields import FieldTally
 from tokenmill.dataset.holdout import group_hash
@@ -38,6 +39,8 @@ class TextOptions(msgspec.Struct, frozen=True):
     eos: str
     parse_special: bool
     text: str | None = None
+    # Only for `verify`, on datasets from when a listing's addresses counted in its hash.
+    hash_addresses: bool | None = None
 
     def new_notes(self) -> TextNotes:
         return TextNotes()
@@ -55,7 +58,7 @@ class TextEncoder:
         self._tokenizer, self._with_ids = tokenizer, with_ids
         self._choice = TextChoice(options.field, options.text)
         self._group_by, self._parse_special = options.group_by, options.parse_special
-        self._eos = options.eos
+        self._eos, self._hash_addresses = options.eos, options.hash_addresses
         self.eos_id = tokenizer.token_to_id(self._eos)
 
     def texts(self, record: Record) -> list[str]:
@@ -69,7 +72,7 @@ class TextEncoder:
         for record in records:
             try:
                 text = text_of(record)
-                content = content_hash(text)
+                content = content_hash(text if self._hash_addresses else without_addresses(text))
                 groups.append(group_hash(record, content, group_by))
             except RecordError as error:
                 reject(record, error)

@@ -111,7 +111,7 @@ def pretrain(
         command="pretrain",
         output=out,
         tokenizer=loaded,
-        encoding=select(TextOptions, locals()),
+        encoding=select(TextOptions, {**locals(), "hash_addresses": None}),
         rows=rows,
         reading=ReadOptions(
             choice.plain_name, separator, encoding, wanted or None, limit, where=where

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 import msgspec
 
@@ -13,7 +13,7 @@ from tokenmill.asm.corpus.flags import database_flags, find_database, parse_flag
 from tokenmill.asm.corpus.source_tree import Unit, c_files, find_units
 from tokenmill.core.counts import Counts
 from tokenmill.core.errors import RecordError, TokenmillError, require_choice, require_range
-from tokenmill.core.listings import Form
+from tokenmill.core.listings import FORMS, Form
 from tokenmill.core.options import Flag, OutputFile
 from tokenmill.core.progress import Advance
 from tokenmill.core.table import count_list
@@ -176,7 +176,7 @@ def build(
     root = Path(root).resolve()
     if not root.is_dir():
         raise TokenmillError(f"{root} is not a folder. Give the folder that holds the C files.")
-    require_choice("--listing", listing, get_args(Form))
+    require_choice("--listing", listing, FORMS)
     require_range("--timeout", timeout, 0.001, 86_400)
     flags = parse_flags(cflags, root)
     toolchain = Compiler.find(

@@ -261,10 +261,8 @@ class SourceFile:
         # Of an `#if` that reaches outside, only the code that was compiled can stay.
         gaps = []
         for opening, closing, whole, is_taken in self._branches:
-            if (
-                start < whole[0] < end < whole[1]
-                or (whole[0] < start < whole[1]
-                and opening.start < end)
+            if start < whole[0] < end < whole[1] or (
+                whole[0] < start < whole[1] and opening.start < end
             ):
                 edges = [(opening.start, opening.end), (closing.start, closing.end)]
                 gaps += edges if is_taken else [(opening.start, closing.end)]

@@ -24,6 +24,9 @@ LEVELS = ("O0", "O1", "O2", "O3")
 
 # A shared library links with no `main` and with callees undefined, and still names them in its PLT.
 _LINK = ["-shared", "-Wl,-Bsymbolic", "-nodefaultlibs"]
+# For each function's line, in a form that `nm` reads, and a report of inlining.
+_OF_GCC = ["-g1", "-fopt-info-inline-optimized"]
+_OF_CLANG = ["-g", "-gdwarf-4", "-Rpass=inline"]
 _MAKE_WORD = re.compile(r"(?:\\ |[^ \n])+")
 
 
@@ -84,6 +87,8 @@ class Compiler(msgspec.Struct, frozen=True):
         """How a file of `root` is compiled, up to what to make of which file."""
         # A function that is merged with its twin would be a mere jump to it.
         own = [] if self._is_clang else ["-fno-ipa-icf"]
+        # The code is the same, but relocations then tell one static variable from its neighbour.
+        own += ["-fdata-sections"] if self.listing == "labelled" else []
         # `__FILE__` must not carry the folder's place on this machine into the listings.
         portable = f"-fmacro-prefix-map={root}/="
         flags = placed_at(root, self.flags)
@@ -110,9 +115,8 @@ class Compiler(msgspec.Struct, frozen=True):
 
     def compile(self, root: Path, name: str, level: str, object_file: Path) -> str:
         """Compile `root / name`, and return the compiler's report of what it inlined."""
-        report = "-Rpass=inline" if self._is_clang else "-fopt-info-inline-optimized"
-        options = ["-g1", report, "-c", "-o", str(object_file)]
-        return self._run(root, name, level, options)[1]
+        asked = _OF_CLANG if self._is_clang else _OF_GCC
+        return self._run(root, name, level, [*asked, "-c", "-o", str(object_file)])[1]
 
     def functions(self, root: Path, name: str) -> list[Function]:
         """Compile `root / name` at every level, or raise a RecordError with the reason."""

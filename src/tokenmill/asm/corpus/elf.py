@@ -5,6 +5,7 @@ which labels listings need not know what kind of file it reads.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Section(NamedTuple):
     content: bytearray
     is_code: bool
     is_constant: bool
+    # Whether each datum there ends at its first zero. The linker forgets this.
+    has_only_strings: bool
 
 
 class Symbol(NamedTuple):
@@ -65,9 +68,8 @@ class Image:
                 raise RecordError("not labelled", "it is not a single ELF file")
             try:
                 self._read(ELFFile(file))
-            except (ELFError, IndexError) as error:
+            except (ELFError, IndexError, OverflowError, MemoryError) as error:
                 raise RecordError("not labelled", f"it is damaged: {error}") from None
-        self._starts = [symbol.start for symbol in self.symbols]
 
     def section_at(self, address: int) -> Section | None:
         return next((each for each in self.sections if each.start <= address < each.end), None)
@@ -105,7 +107,25 @@ class Image:
         self.is_linked = elf["e_type"] != "ET_REL"
         self.has_fixed_addresses = elf["e_type"] == "ET_EXEC"
         headers: list[Any] = list(elf.iter_sections())
-        placed: dict[int, Section] = {}
+        self._placed = dict(self._place(headers))
+        self.sections = [each for each in self._placed.values() if each.end > each.start]
+        tables = {
+            index: list(header.iter_symbols())
+            for index, header in enumerate(headers)
+            if header["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM")
+        }
+        storage = next(elf.iter_segments("PT_TLS"), None)
+        self._read_symbols([entry for table in tables.values() for entry in table], storage)
+        for header in headers:
+            if header["sh_type"] == "SHT_RELA":
+                self._read_relocations(header, tables.get(header["sh_link"], []))
+            elif header["sh_type"] == "SHT_RELR":
+                for entry in header.iter_relocations():
+                    value = int.from_bytes(self.read(entry["r_offset"], 8), "little")
+                    self.relocations[entry["r_offset"]] = Relocation("RELATIVE", "", 0, value)
+
+    def _place(self, headers: list[Any]) -> Iterator[tuple[int, Section]]:
+        """The sections that a program has in memory, by their indices."""
         free = _GAP
         for index, header in enumerate(headers):
             flags, size = header["sh_flags"], header["sh_size"]
@@ -113,49 +133,50 @@ class Image:
                 start = header["sh_addr"] if self.is_linked else free
                 free += size + -size % _GAP + _GAP
                 content = bytearray(b"" if header["sh_type"] == "SHT_NOBITS" else header.data())
-                code = bool(flags & SH_FLAGS.SHF_EXECINSTR)
-                constant = not flags & SH_FLAGS.SHF_WRITE or header.name.startswith(".data.rel.ro")
-                placed[index] = Section(header.name, start, start + size, content, code, constant)
-        self.sections = [section for section in placed.values() if section.end > section.start]
-        tables = {
-            index: list(header.iter_symbols())
-            for index, header in enumerate(headers)
-            if header["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM")
-        }
+                kinds = (
+                    bool(flags & SH_FLAGS.SHF_EXECINSTR),
+                    not flags & SH_FLAGS.SHF_WRITE or header.name.startswith(".data.rel.ro"),
+                    bool(flags & SH_FLAGS.SHF_STRINGS) and header["sh_entsize"] == 1,
+                )
+                yield index, Section(header.name, start, start + size, content, *kinds)
 
-        def address_of(symbol: Any) -> int | None:
-            if (section := placed.get(symbol["st_shndx"])) is None:
-                return None
-            return int(symbol["st_value"]) + (0 if self.is_linked else section.start)
+    def _address_of(self, entry: Any) -> int | None:
+        if (section := self._placed.get(entry["st_shndx"])) is None:
+            return None
+        return int(entry["st_value"]) + (0 if self.is_linked else section.start)
 
-        # Of several names for one address the last is kept: a strong, public and short one.
+    def _read_symbols(self, entries: list[Any], storage: Any) -> None:
+        """Of several names for one address the last is kept: a strong, public and short one."""
         named: dict[int, Symbol] = {}
-        # A thread's variables end where %fs points.
-        storage = next(elf.iter_segments("PT_TLS"), None)
-        for entry in sorted((each for table in tables.values() for each in table), key=_preference):
+        for entry in sorted(entries, key=_preference):
             name, size, kind = _name(entry), entry["st_size"], entry["st_info"]["type"]
             if kind == "STT_TLS" and storage and size:
+                # A thread's `storage` ends where %fs points.
                 below = storage["p_memsz"] + -storage["p_memsz"] % max(storage["p_align"], 1)
                 self.thread_locals.append(Symbol(name, entry["st_value"] - below, size, False))
-            elif name and (size or kind == "STT_FUNC") and (at := address_of(entry)) is not None:
+            elif name and (size or kind == "STT_FUNC") and (at := self._address_of(entry)):
                 named[at] = Symbol(name, at, size, kind in ("STT_FUNC", "STT_LOOS"))
         self.symbols = sorted(named.values(), key=lambda symbol: symbol.start)
-        for header in headers:
-            patched = placed.get(header["sh_info"])
-            dynamic = header["sh_flags"] & SH_FLAGS.SHF_ALLOC
-            if header["sh_type"] == "SHT_RELA" and (dynamic if self.is_linked else patched):
-                base = patched.start if patched and not self.is_linked else 0
-                for entry in header.iter_relocations():
-                    kind, number = _KINDS.get(entry["r_info_type"], ""), entry["r_info_sym"]
-                    symbol = tables[header["sh_link"]][number] if number else None
-                    name, at = (_name(symbol), address_of(symbol)) if symbol else ("", 0)
-                    self._apply(
-                        base + entry["r_offset"], Relocation(kind, name, at, entry["r_addend"])
-                    )
-            elif header["sh_type"] == "SHT_RELR":
-                for entry in header.iter_relocations():
-                    value = int.from_bytes(self.read(entry["r_offset"], 8), "little")
-                    self.relocations[entry["r_offset"]] = Relocation("RELATIVE", "", 0, value)
+        self._starts = [symbol.start for symbol in self.symbols]
+
+    def _read_relocations(self, header: Any, table: list[Any]) -> None:
+        patched = self._placed.get(header["sh_info"])
+        if not (header["sh_flags"] & SH_FLAGS.SHF_ALLOC if self.is_linked else patched):
+            return
+        base = patched.start if patched and not self.is_linked else 0
+        for entry in header.iter_relocations():
+            number = entry["r_info_sym"]
+            name, at = (
+                (_name(table[number]), self._address_of(table[number])) if number else ("", 0)
+            )
+            # A static variable goes by its section, which tells much if it is alone there.
+            if at and not name and (only := self.symbol_at(at)) and not only.is_function:
+                section = self.section_at(at)
+                name = (
+                    only.name if section and (section.start, section.end) == (at, only.end) else ""
+                )
+            kind = _KINDS.get(entry["r_info_type"], "")
+            self._apply(base + entry["r_offset"], Relocation(kind, name, at, entry["r_addend"]))
 
     def _apply(self, place: int, relocation: Relocation) -> None:
         self.relocations[place] = relocation

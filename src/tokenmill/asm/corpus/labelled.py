@@ -1,39 +1,27 @@
 """Listings with labels in place of addresses, followed by the constants that they read.
 
-    <func0>:
-    test   %esi,%esi
-    jle    .L1
-    mulsd  .LC1(%rip),%xmm0
-    .L1:
-    ret
-    .LC1: .double 2.54
-
-Only what a linked file still knows decides a datum's type and length, so an object file gives the
-same text: the instruction that reads it, its symbol if it has one, and where the next datum starts.
+<func0>:
+test   %esi,%esi
+jle    .L1
+mulsd  .LC1(%rip),%xmm0
+.L1:
+ret
+.LC1: .double 2.54
 """
 
 import re
-from bisect import bisect_left, bisect_right
 from pathlib import Path
 
-from tokenmill.asm.corpus.constants import Access, access_of, is_text, numbers, string
+from tokenmill.asm.corpus.code import Code
+from tokenmill.asm.corpus.constants import Access, access_of, string
+from tokenmill.asm.corpus.data import Data, Datum
 from tokenmill.asm.corpus.disassemble import BENCHMARK_NAME, STARTUP, dump_of, with_halves
 from tokenmill.asm.corpus.elf import Image, Symbol
-from tokenmill.asm.corpus.references import (
-    Instruction,
-    Reference,
-    Target,
-    instructions_in,
-    is_address,
-    target_of,
-)
+from tokenmill.asm.corpus.references import Instruction, Reference, Target, instructions_in
 from tokenmill.core.listings import PADDING
 
 _COMPUTED_JUMP = re.compile(r"\bjmp +\*")
 _OWN_NAME = re.compile(r"__(?:func|FUNCTION|PRETTY_FUNCTION)__\.")
-_POINTERS = ("64", "RELATIVE")
-# In place of a suffix, it marks the targets of a jump table.
-_CASE = "case"
 # How far ahead to look for the instruction that uses a register.
 _NEARBY = 12
 
@@ -43,7 +31,7 @@ def labelled_listings(
 ) -> dict[str, str]:
     """Map each function of an x86-64 ELF file to its labelled listing, or raise a RecordError."""
     image = Image(path)
-    code = _Code(image, instructions_in(dump_of(path, timeout, objdump), image))
+    code = Code(image, instructions_in(dump_of(path, timeout, objdump), image))
     names = {symbol: symbol.name for symbol in image.symbols if symbol.is_function}
     listings: dict[str, str] = {}
     for symbol, parts in with_halves(names, code.reached_from).items():
@@ -54,62 +42,11 @@ def labelled_listings(
     return listings
 
 
-class _Code:
-    """All the instructions of an image, and the addresses at which a datum starts."""
-
-    def __init__(self, image: Image, instructions: list[Instruction]) -> None:
-        self.image, self._instructions = image, instructions
-        self._addresses = [each.address for each in instructions]
-        targets = [reference.target for each in instructions for reference in each.references]
-        targets += (
-            target_of(each) for each in image.relocations.values() if each.kind in _POINTERS
-        )
-        starts = {target.address for target in targets if target.address is not None}
-        starts.update(symbol.start for symbol in image.symbols)
-        self._starts = sorted(starts | {section.end for section in image.sections})
-
-    def end_of(self, function: Symbol) -> int:
-        if function.size:
-            return function.end
-        following, section = (
-            self.image.symbol_after(function.start),
-            self.image.section_at(function.start),
-        )
-        end = section.end if section else function.start
-        return min(end, following.start) if following else end
-
-    def of(self, function: Symbol) -> list[Instruction]:
-        first = bisect_left(self._addresses, function.start)
-        return self._instructions[first : bisect_left(self._addresses, self.end_of(function))]
-
-    def reached_from(self, function: Symbol) -> set[Symbol]:
-        places = (each.target.address for line in self.of(function) for each in line.references)
-        return set(filter(None, map(self.image.symbol_at, filter(None, places))))
-
-    def room(self, address: int) -> int:
-        """The bytes from an address to the next datum."""
-        index = bisect_right(self._starts, address)
-        return self._starts[index] - address if index < len(self._starts) else 0
-
-    def pointer(self, address: int) -> Target | None:
-        relocation = self.image.relocations.get(address)
-        if relocation and relocation.kind in _POINTERS:
-            return target_of(relocation)
-        value = int.from_bytes(self.image.read(address, 8), "little")
-        if self.image.has_fixed_addresses and is_address(self.image, value):
-            return Target(value)
-        return None
-
-
-# A directive with its values, or a directive and the targets and numbers that it lists.
-_Datum = str | tuple[str, tuple[Target | int, ...]]
-
-
 class _Function:
     """Writes one listing. `parts` are the function and the halves that were split off it."""
 
-    def __init__(self, code: _Code, parts: list[Symbol], func0: bool) -> None:
-        self._code, self._image, self._parts, self._func0 = code, code.image, parts, func0
+    def __init__(self, code: Code, parts: list[Symbol], func0: bool) -> None:
+        self._image, self._parts, self._func0 = code.image, parts, func0
         self._name = parts[0].name
         self._lines: list[Instruction] = []
         # For each address in the function, the line that it leads to once padding is gone.
@@ -121,16 +58,17 @@ class _Function:
                     self._lines.append(instruction)
         # A case that cannot happen leads to a part's end.
         self._ends = {code.end_of(part): len(self._lines) for part in parts}
-        self._has_tables = any(_COMPUTED_JUMP.search(line.text) for line in self._lines)
+        has_tables = any(_COMPUTED_JUMP.search(line.text) for line in self._lines)
+        self._data = Data(code, {*self._places, *self._ends} if has_tables else ())
         self._labelled: set[int] = set()
-        self._data: dict[_Datum, str] = {}
+        self._constants: dict[Datum, str] = {}
         self._unnamed: dict[int, str] = {}
 
     def text(self) -> str:
         body = [self._instruction(index) for index in range(len(self._lines))]
         data: list[str] = []
-        while len(data) < len(self._data):  # a table of pointers brings in more
-            data += [self._datum(*each) for each in list(self._data.items())[len(data) :]]
+        while len(data) < len(self._constants):  # a table of pointers brings in more
+            data += [self._line_of(*each) for each in [*self._constants.items()][len(data) :]]
         labels = {place: f".L{number}" for number, place in enumerate(sorted(self._labelled), 1)}
         for place in reversed(labels):
             body.insert(place, f"{labels[place]}:")
@@ -164,14 +102,35 @@ class _Function:
         return f"<{self._named(target)}>"
 
     def _operand(self, index: int, reference: Reference) -> str:
-        text, (start, end) = self._lines[index].text, reference.span
-        is_read = text[start - 1] != "$" and not re.match(r"\((?!%rip)", text[end:])
-        direct = access_of(text) if is_read else None
-        if direct and self._becomes_float(index):
-            direct = direct._replace(is_float=True)
-        if text[start - 1] != "$" and not is_read:
-            return self._value(reference.target, None, access_of(text))
-        return self._value(reference.target, direct, direct or self._later_access(index))
+        text, (start, end), target = self._lines[index].text, reference.span, reference.target
+        is_immediate, is_indexed = text[start - 1] == "$", re.match(r"\((?!%rip)", text[end:])
+        access = None if is_immediate else access_of(text)
+        if access and not is_indexed:
+            # Compilers move some floating-point constants through an integer register.
+            if any(re.match(r"v?mov[dq] +%\w+,%xmm", use) for use in self._uses(index)[:1]):
+                access = access._replace(is_float=True)
+            return self._value(target, access, access)
+        uses, address = self._uses(index)[:2], target.address
+        is_anonymous = address and not target.name and not self._image.symbol_at(address)
+        adds_distance = [use.split()[0] for use in uses] == ["movslq", "add"]
+        if address and is_anonymous and adds_distance and (table := self._data.distances(address)):
+            return self._constant(table)
+        later = (access_of(use) for use in uses if "(" in use)
+        element = access or next(filter(None, later), None)
+        return self._value(self._bound(index, target) or target, None, element)
+
+    def _bound(self, index: int, target: Target) -> Target | None:
+        """A loop compares with the end of its array, which may be where the next one starts."""
+        if not self._image.is_linked or not target.address:
+            return None
+        array = self._image.symbol_at(target.address - 1)
+        if not array or array.end != target.address:
+            return None
+        texts = [self._lines[index].text, *self._uses(index)[:1]]
+        starts = (each.target.address for line in self._lines for each in line.references)
+        if any(text.startswith("cmp") for text in texts) and array.start in starts:
+            return Target(array.end, array.name, array.size)
+        return None
 
     def _uses(self, index: int) -> list[str]:
         """The next instructions that name the register which this one fills."""
@@ -182,14 +141,6 @@ class _Function:
         following = (line.text for line in self._lines[index + 1 : index + 1 + _NEARBY])
         return [text for text in following if register.search(text)]
 
-    def _becomes_float(self, index: int) -> bool:
-        """Compilers move some floating-point constants through an integer register."""
-        return any(re.match(r"v?mov[dq] +%\w+,%xmm", text) for text in self._uses(index)[:1])
-
-    def _later_access(self, index: int) -> Access | None:
-        reads = (access_of(text) for text in self._uses(index)[:2] if "(" in text)
-        return next(filter(None, reads), None)
-
     def _value(self, target: Target, direct: Access | None, element: Access | None) -> str:
         """A label or a name. `direct` is what is read there, `element` what an array holds."""
         address = target.address
@@ -197,27 +148,23 @@ class _Function:
             return self._named(target)
         if address in self._places and address != self._parts[0].start:
             return self._label(address)
-        section, symbol = self._image.section_at(address), self._symbol(target)
+        inside = address - target.offset if target.name else address
+        section, symbol = self._image.section_at(inside), self._image.symbol_at(inside)
         if not section or section.is_code or not section.is_constant:
             return self._named(target)
         # A dot marks what the compiler made, or what the function itself defines.
         if symbol and "." not in symbol.name:
             return self._named(target)
-        if symbol:
-            datum = self._array(symbol.start, symbol.size, element, symbol.name)
-        elif direct:
-            size = direct.width * direct.count
-            datum = self._pointers(address, size) or numbers(
-                self._image.read(address, size), direct
+        if symbol is None:
+            data = self._data
+            return self._constant(
+                data.read_by(address, direct) if direct else data.anonymous(address, element)
             )
-        else:
-            datum = self._anonymous(address, element)
-        label = self._data.setdefault(datum, f".LC{len(self._data) + 1}")
-        return label + _offset(address - symbol.start if symbol else 0)
-
-    def _symbol(self, target: Target) -> Symbol | None:
-        assert target.address is not None
-        return self._image.symbol_at(target.address - (target.offset if target.name else 0))
+        datum = self._data.array(symbol, element)
+        own = self._name.partition(".")[0]
+        if self._func0 and _OWN_NAME.match(symbol.name) and datum == string(own.encode()):
+            datum = string(BENCHMARK_NAME.encode())
+        return self._constant(datum) + _offset(address - symbol.start)
 
     def _named(self, target: Target) -> str:
         name, offset = target.name, target.offset
@@ -239,71 +186,24 @@ class _Function:
         # The number of a function's static variable counts those of the whole file.
         name = re.sub(r"^(\w+)\.\d+$|\.localalias$", r"\1", name)
         stem, dot, rest = name.partition(".")
+        if stem == self._name and rest.isidentifier() and rest != "cold":  # as clang names one
+            return rest
         if not self._func0 or stem != self._name.partition(".")[0]:
             return name
         return BENCHMARK_NAME if name == self._name else f"{BENCHMARK_NAME}{dot}{rest}"
 
-    def _anonymous(self, address: int, element: Access | None) -> _Datum:
-        room = self._code.room(address)
-        if self._has_tables and (table := self._jump_table(address, room)):
-            return table
-        content = self._image.read(address, room).rstrip(b"\0")
-        first = self._image.read(address, 1 << 20).partition(b"\0")[0]
-        pointers = self._pointers(address, room - room % 8)
-        wide = len(first) == 1 and len(content) > 4 and not any(content[1::4] + content[2::4])
-        plain = len(first) >= len(content) or is_text(content.replace(b"\0", b""))
-        if not pointers and not wide and (plain or (len(first) >= 4 and is_text(first))):
-            return string(first)
-        # What follows the last value may be padding, which depends on the linker.
-        width = 8 if pointers else element.width if element and element.width != 10 else 4
-        return pointers or numbers(content + bytes(-len(content) % width), element)
+    def _constant(self, datum: Datum) -> str:
+        return self._constants.setdefault(datum, f".LC{len(self._constants) + 1}")
 
-    def _array(self, address: int, size: int, element: Access | None, name: str) -> _Datum:
-        content = self._image.read(address, size)
-        if _OWN_NAME.match(name) and content[:-1].decode(errors="replace") in self._name.split("."):
-            return string(self._shown(self._name).partition(".")[0].encode())
-        if pointers := self._jump_table(address, size) or self._pointers(address, size):
-            return pointers
-        if (
-            content.endswith(b"\0")
-            and is_text(content[:-1])
-            and (not element or element.width == 1)
-        ):
-            return string(content[:-1])
-        return numbers(content, element)
-
-    def _jump_table(self, address: int, room: int) -> _Datum | None:
-        for directive, width, base in ((".quad", 8, 0), (".long", 4, address)):
-            cases = []
-            for at in range(address, address + room - width + 1, width):
-                pointer = self._code.pointer(at) if width == 8 else None
-                value = int.from_bytes(self._image.read(at, width), "little", signed=True)
-                case = pointer.address if pointer else base + value
-                if case not in self._places and case not in self._ends:
-                    break
-                cases.append(Target(case, suffix=_CASE))
-            if len(cases) > 1:
-                return directive, tuple(cases)
-        return None
-
-    def _pointers(self, address: int, size: int) -> _Datum | None:
-        places = range(address, address + size - 7, 8)
-        if not any(pointers := [self._code.pointer(at) for at in places]):
-            return None
-        values = (int.from_bytes(self._image.read(at, 8), "little") for at in places)
-        return ".quad", tuple(each or value for each, value in zip(pointers, values, strict=True))
-
-    def _datum(self, datum: _Datum, label: str) -> str:
-        def shown(value: Target | int) -> str:
-            if isinstance(value, int):
-                return hex(value)
-            if value.suffix == _CASE:
-                return self._label(value.address or 0)
-            return self._value(value, None, None)
-
+    def _line_of(self, datum: Datum, label: str) -> str:
         if isinstance(datum, str):
             return f"{label}: {datum}"
-        return f"{label}: {datum[0]} {','.join(map(shown, datum[1]))}"
+        number = self._label if datum.of_jumps else hex
+        values = (
+            number(each) if isinstance(each, int) else self._value(each, None, None)
+            for each in datum.values
+        )
+        return f"{label}: {datum.directive} {','.join(values)}"
 
 
 def _offset(offset: int) -> str:

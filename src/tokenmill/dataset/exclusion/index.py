@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.dataset.exclusion.items import ItemFile
+from tokenmill.dataset.exclusion.functions import is_listing, item_marks, record_marks
+from tokenmill.dataset.exclusion.items import Item, ItemFile
 from tokenmill.dataset.exclusion.labels import with_bare_texts
 from tokenmill.dataset.exclusion.letters import edges, letters, quote, ranges
 from tokenmill.dataset.exclusion.runs import Texts, choose_runs, hash_stretches
@@ -43,9 +44,7 @@ class ItemIndex:
         self.sets = np.arange(len(sets)).repeat([len(each.items) for each in sets])
         self._lines = np.array([item.line for item in items])
         wordings = [
-            texts
-            for each in sets
-            for texts in with_bare_texts([item.texts for item in each.items], length)
+            texts for each in sets for texts in with_bare_texts([*map(_worded, each.items)], length)
         ]
         self._texts = [text for texts in wordings for text in texts]
         texts = Texts.of(wordings)
@@ -58,10 +57,19 @@ class ItemIndex:
         self._hashes, self._runs = hashes[order], runs[order]
         self.findable = np.zeros(len(items), np.bool_)
         self.findable[self._items[runs["text"]]] = True
+        self._functions: dict[int, list[int]] = {}
+        for number, item in enumerate(items):
+            for mark in item_marks(item.texts):
+                self._functions.setdefault(mark.key, []).append(number)
+                self.findable[number] = True
 
     def overlaps(self, passages: Sequence[Passage]) -> dict[int, Overlap]:
         """By owner, in rising order, for those that have a test item."""
-        found: dict[int, dict[int, int]] = {}
+        found: dict[int, dict[int, int | str]] = {}
+        for passage in passages if self._functions else ():
+            for key, what in record_marks(passage.text):
+                for item in self._functions.get(key, ()):
+                    found.setdefault(passage.owner, {}).setdefault(item, what)
         for passage, runs in self._matches(passages):
             # The first run of each item, so that the choice does not depend on the batch.
             runs = runs[np.lexsort((self._runs["size"][runs], self._runs["start"][runs]))]
@@ -100,9 +108,10 @@ class ItemIndex:
             if whole.any():
                 yield passage, runs[own][whole]
 
-    def _overlap(self, runs: dict[int, int]) -> Overlap:
+    def _overlap(self, runs: dict[int, int | str]) -> Overlap:
+        """`runs` has each item's run, or else words for what its function shares."""
         items = sorted(runs)
-        hits = [f'{self.place(item)}: "{self._quote(runs[item])}"' for item in items[:_MOST_LISTED]]
+        hits = [f"{self.place(item)}: {self._quote(runs[item])}" for item in items[:_MOST_LISTED]]
         if more := items[_MOST_LISTED:]:
             hits.append(f"and {len(more):,} more")
         return Overlap(items, np.unique(self.sets[items]).tolist(), "; ".join(hits))
@@ -110,9 +119,15 @@ class ItemIndex:
     def place(self, item: int) -> str:
         return f"{self.names[self.sets[item]]}, line {self._lines[item]}"
 
-    def _quote(self, run: int) -> str:
+    def _quote(self, run: int | str) -> str:
+        if isinstance(run, str):
+            return run
         start, size, text, _ = self._runs[run].tolist()
         start -= self._text_starts[text]
         shared = quote(self._texts[text], start, start + size)
         shared = shared if len(shared) <= _LONGEST_QUOTE else f"{shared[:_LONGEST_QUOTE]}…"
-        return shared.encode("utf-8", "backslashreplace").decode()
+        return '"' + shared.encode("utf-8", "backslashreplace").decode() + '"'
+
+
+def _worded(item: Item) -> tuple[str, ...]:
+    return tuple(text for text in item.texts if not is_listing(text))
