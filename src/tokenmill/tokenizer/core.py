@@ -244,12 +244,13 @@ class Tokenizer:
         return f"Choose one with {option} TOKEN (its special tokens: {known})."
 
     def has_ids_of(self, other: "Tokenizer") -> bool:
-        """Whether each id of `other` means the same here, where only added tokens may follow."""
+        """Whether each id of `other` means the same here, where only added tokens may follow.
+
+        Learnt tokens may not, even added ones: they change the ids of text.
+        """
         ours, theirs = self.file_kind.tokens, other.file_kind.tokens
-        return ours[: len(theirs)] == theirs and {*ours[len(theirs) :]} <= {
-            None,
-            *self.added_tokens,
-        }
+        harmless = {None, *self.added_tokens} - self.learnt_tokens
+        return ours[: len(theirs)] == theirs and {*ours[len(theirs) :]} <= harmless
 
     @cached_property
     def content_hash(self) -> str:

@@ -21,7 +21,7 @@ from tokenmill.core.hashing import checksum, value_checksum
 from tokenmill.core.progress import log, warn
 from tokenmill.runner.ledger import load, save
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import CONFIG_FILE, MODEL_CONFIG_FILE
+from tokenmill.tokenizer.files import CONFIG_FILE, MODEL_CONFIG_FILE, json_object
 from tokenmill.tokenizer.probes import AWKWARD, in_context
 
 PROBE_CHAT = [
@@ -35,8 +35,11 @@ _IDS_SHOWN = 6
 _SCRIPT = """
 import json, sys
 sys.modules["torch"] = None
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 asked = json.load(sys.stdin)
+if model_type := asked["options"].pop("beside", None):
+    asked["options"]["config"] = PreTrainedConfig()
+    asked["options"]["config"].model_type = model_type
 tokenizer = AutoTokenizer.from_pretrained(
     asked["address"], trust_remote_code=False, local_files_only=True, **asked["options"]
 )
@@ -100,17 +103,44 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
     if (origin := tokenizer.origin) is None:
         return Verdict()
     origin.settled.warn(tokenizer.name, bos_is_chosen=bos_is_chosen)
-    files, address, revision = origin.found
-    described = not {CONFIG_FILE, MODEL_CONFIG_FILE}.isdisjoint(files)
-    if not (address and described and tokenizer.file_kind.loads_in_transformers):
+    if {CONFIG_FILE, MODEL_CONFIG_FILE}.isdisjoint(origin.found.files):
         return Verdict()
-    if os.environ.get(_SWITCH) == "0" or not has_transformers():
-        return Verdict()
+    verdict = compare_with_transformers(tokenizer) or Verdict()
+    if verdict.failure:
+        warn(
+            f"AutoTokenizer cannot load {tokenizer.name} ({verdict.failure}), so the ids were not "
+            "compared with its."
+        )
+    elif verdict.difference:
+        version = importlib.metadata.version("transformers")
+        warn(
+            f"AutoTokenizer gives other ids than the files of {tokenizer.name} say, as "
+            f"{verdict.name} in transformers {version}: {verdict.difference}. tokenmill "
+            "follows the files. To serve these ids, load a dataset's tokenizer folder with "
+            "PreTrainedTokenizerFast. To train on AutoTokenizer's, save it with save_pretrained, "
+            "and give -t that folder."
+        )
+    return verdict
+
+
+def compare_with_transformers(
+    tokenizer: Tokenizer, model_type: str | None = None
+) -> Verdict | None:
+    """How `AutoTokenizer` reads the tokenizer's folder, or None if it cannot be asked.
+
+    With `model_type`, the folder is read as if it held a model of that type.
+    """
+    if not (tokenizer.origin and tokenizer.file_kind.loads_in_transformers):
+        return None
+    files, address, revision = tokenizer.origin.found
+    if not address or os.environ.get(_SWITCH) == "0" or not has_transformers():
+        return None
+    if model_type == json_object(files, MODEL_CONFIG_FILE).get("model_type"):
+        model_type = None
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     contents = {name: checksum([content]) for name, content in files.items()}
-    key = value_checksum(
-        contents, revision and address, tokenizer.content_hash, versions, _SCRIPT, AWKWARD
-    )
+    known = contents, revision and address, tokenizer.content_hash, model_type
+    key = value_checksum(*known, versions, _SCRIPT, AWKWARD)
     cache = Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill/served", key
     ).expanduser()
@@ -119,29 +149,17 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
         verdict = load(cache, Verdict)
     if verdict is None:
         log.info("Comparing with AutoTokenizer, which is done once for each tokenizer.")
-        verdict = _compare(tokenizer, address, revision)
+        verdict = _compare(tokenizer, address, revision=revision, beside=model_type)
         with suppress(OSError):
             save(cache, verdict)
-    if verdict.failure:
-        warn(
-            f"AutoTokenizer cannot load {tokenizer.name} ({verdict.failure}), so the ids were not "
-            "compared with its."
-        )
-    elif verdict.difference:
-        warn(
-            f"AutoTokenizer gives other ids than the files of {tokenizer.name} say, as "
-            f"{verdict.name} in transformers {versions[0]}: {verdict.difference}. tokenmill "
-            "follows the files. To serve these ids, load a dataset's tokenizer folder with "
-            "PreTrainedTokenizerFast. To train on AutoTokenizer's, save it with save_pretrained, "
-            "and give -t that folder."
-        )
     return verdict
 
 
-def _compare(tokenizer: Tokenizer, address: str, revision: str | None) -> Verdict:
-    texts = [*AWKWARD, *map(in_context, tokenizer.added_tokens)]
+def _compare(tokenizer: Tokenizer, address: str, **options: str | None) -> Verdict:
+    learnt = filter(None, map(tokenizer.token_to_id, sorted(tokenizer.learnt_tokens)))
+    texts = [*AWKWARD, *map(in_context, tokenizer.added_tokens), tokenizer.decode(learnt)]
     try:
-        served = ask_transformers(address, texts, revision=revision)
+        served = ask_transformers(address, texts, **options)
     except CannotAsk as error:
         return Verdict(failure=str(error))
     texts.append(served.chat or "")

@@ -32,6 +32,7 @@ from tokenmill.vocab.measures import (
 )
 from tokenmill.vocab.passages import corpus_texts, hold_out, sample_passages, spread
 from tokenmill.vocab.portable import choose_added_tokens
+from tokenmill.vocab.serving import Serving, model_type_of, where_it_runs
 from tokenmill.vocab.summaries import check_lines, growth_line, input_line
 
 _GUARD_MB = 16
@@ -49,7 +50,8 @@ class HeldOut(msgspec.Struct):
 class ExtendSummary(msgspec.Struct):
     """What `extend` wrote. `line_coverage` is the share of lines that have the domain's form.
 
-    `changed` is the share of tokens that change in `general_text`.
+    `changed` is the share of tokens that change in `general_text`. `special_tokens` are the new
+    ones, which `new_tokens` includes. `serving` says which libraries will give its ids.
     """
 
     output: str
@@ -64,6 +66,8 @@ class ExtendSummary(msgspec.Struct):
     general_text: str
     changed: float | None
     checked_with: list[str]
+    special_tokens: list[str] = []
+    serving: Serving | None = None
 
     def describe(self) -> str:
         lines = [
@@ -81,7 +85,8 @@ class ExtendSummary(msgspec.Struct):
             lines.append(
                 "No text was held out, so no saving is reported. Give more, or raise --val."
             )
-        return "\n".join(lines + check_lines(self.general_text, self.changed, self.checked_with))
+        lines += check_lines(self.general_text, self.changed, self.checked_with)
+        return "\n".join(lines + (self.serving.lines() if self.serving else []))
 
 
 def extend(
@@ -178,7 +183,7 @@ def extend(
         )
         if portable and opened.byte_level:
             pre_tokenizer = opened.spec["pre_tokenizer"]
-            tokens, _ = choose_added_tokens(
+            tokens = choose_added_tokens(
                 opened, texts, subject, new_tokens, guard=guarded, special=special
             )
         else:
@@ -198,8 +203,12 @@ def extend(
         probes = [*spread(sample.passages, 100), *spread(guarded or general_text(), 20)]
         libraries = check_extension(folder, opened, probes, transformers=check_transformers)
         extended = Tokenizer.load(folder, "reference")
+        # With no model type, `check_extension` has asked all that there is to ask.
+        model_type = model_type_of(opened.tokenizer)
+        serving = where_it_runs(extended, model_type, ask=check_transformers and bool(model_type))
         out.publish()
 
+    serving.warn()
     return ExtendSummary(
         output=str(output),
         base_vocab_size=opened.size,
@@ -213,6 +222,8 @@ def extend(
         general_text=GENERAL_TEXT_NAME,
         changed=changed_share(opened.tokenizer, extended, general_text()),
         checked_with=libraries,
+        special_tokens=special,
+        serving=serving,
     )
 
 

@@ -56,6 +56,11 @@ def add_gate(pre_tokenizer: Spec | None, regex: str, *, indented: bool) -> Spec:
     return {"type": "Sequence", "pretokenizers": [*gated, {**byte_level, "use_regex": False}]}
 
 
+def has_gate(pre_tokenizer: Spec | None) -> bool:
+    patterns = (stage.get("pattern", {}).get("Regex", "") for stage in stages_of(pre_tokenizer))
+    return any(pattern.startswith(LINE_START) for pattern in patterns)
+
+
 def _as_split(stage: Spec) -> Spec:
     if stage["type"] == "Digits":
         return split_stage(r"\p{N}" if stage["individual_digits"] else r"\p{N}+")

@@ -33,8 +33,8 @@ def choose_added_tokens(
     *,
     guard: Sequence[str],
     special: Sequence[str],
-) -> tuple[list[NewToken], list[int]]:
-    """At most `count` tokens for the lines in `texts`, and how often each is used there.
+) -> list[NewToken]:
+    """At most `count` tokens for the lines in `texts`, the most useful first.
 
     None occurs in `guard`, in the built-in general text or in a chat template. None collides with
     a special token, the base's or one of `special`, so a message cannot swallow a turn marker.
@@ -52,7 +52,8 @@ def choose_added_tokens(
     prose = "".join([*guard, *general_text(), *templates]).encode()
     guarded = bytes([END]).join([prose, *fixed])
     markers = [token.encode() for token in (*base.tokenizer.special_tokens, *special)]
-    normalizer = load_spec({**base.spec, "model": _NO_MODEL, "added_tokens": []}).normalizer
+    empty = {"type": "BPE", "vocab": {}, "merges": []}
+    normalizer = load_spec({"model": empty, "normalizer": base.spec.get("normalizer")}).normalizer
 
     @cache
     def admit(token: bytes) -> bool:
@@ -72,19 +73,15 @@ def choose_added_tokens(
     rare = max(_LEAST_USES, _LEAST_SHARE * sum(texts.values()) / count)
     with progress("Learning", count, "tokens") as advance:
         candidates = {t: at for t, at in recurring(lines, rare) if all(rule(t) for rule in rules)}
-        uses = Selection(
+        chosen = Selection(
             lines,
             candidates,
             admit=admit,
             overlaps=Overlaps(plain, fixed),
             least=_LEAST_USES,
         ).choose(count, advance)
-    chosen = [token.decode() for token in uses]
-    tokens = [NewToken(text, None, base.tokenizer.encode(text), added=True) for text in chosen]
-    return tokens, list(uses.values())
-
-
-_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
+    spelled = [token.decode() for token in chosen]
+    return [NewToken(text, None, base.tokenizer.encode(text), added=True) for text in spelled]
 
 
 def _lay_out(base: Base, texts: Mapping[str, int], domain: Domain) -> Lines:

@@ -112,8 +112,8 @@ class Selection:
         self._places = {t: at for t, at in candidates.items() if not any(overlaps.disputes(t))}
         self._taken: set[bytes] = set()
 
-    def choose(self, count: int, advance: Callable[[int], object]) -> dict[bytes, int]:
-        """At most `count` tokens, the most useful first, each with how often it is used."""
+    def choose(self, count: int, advance: Callable[[int], object]) -> list[bytes]:
+        """At most `count` tokens, the most useful first."""
         for number in range(_ROUNDS):
             bar, shut_out = self._fill(count)
             self._exchange(shut_out, bar)
@@ -123,8 +123,7 @@ class Selection:
             self._fill(count)
             if not self._give_back(0):
                 break
-        ranked = sorted(self._taken, key=lambda token: (-self._saving(token), token))
-        return {token: round(self._worth(token)[1]) for token in ranked}
+        return sorted(self._taken, key=lambda token: (-self._saving(token), token))
 
     def _fill(self, count: int) -> tuple[float, list[bytes]]:
         """Take tokens until there are `count`.
@@ -186,15 +185,13 @@ class Selection:
     def _shorter(self, token: bytes) -> int:
         return next((n for n in range(len(token) - 1, 1, -1) if token[:n] in self._taken), 0)
 
-    def _worth(self, token: bytes) -> tuple[float, float]:
-        """The tokens that it saves or would save, and how often it is used."""
-        if token in self._taken:
-            return self._cut.loss(self._places[token], len(token), self._shorter(token))
-        saved, uses = self._cut.gains(self._places[token], len(token))
-        return float(saved.sum()), float(uses.sum())
-
     def _saving(self, token: bytes) -> float:
-        saved, uses = self._worth(token)
+        """The tokens that it saves or would save, or 0 if it is used too seldom."""
+        if token in self._taken:
+            saved, uses = self._cut.loss(self._places[token], len(token), self._shorter(token))
+        else:
+            gains = self._cut.gains(self._places[token], len(token))
+            saved, uses = (float(each.sum()) for each in gains)
         return saved if uses >= self._least else 0
 
     def _take(self, token: bytes) -> None:

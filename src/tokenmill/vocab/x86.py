@@ -7,7 +7,9 @@ import regex
 _PREFIX = r"(?:(?:rep[a-z]{0,2}|lock|notrack|bnd|data16|addr32|[c-gs]s) ){0,3}"
 _REGISTER = r"%(?:[re][a-z0-9]{1,3}|[xyz]?mm[0-9]|[a-d][lhx]|[sd]i|[sb]p|st|[c-gs]s|k[0-7])"
 _SYMBOL = r"[A-Za-z_.][A-Za-z0-9_.@$]*(?:[-+]0x[0-9a-f]+)?"
-_FIRST_OPERAND = rf"\*?(?:{_REGISTER}|\$-?0x|\${_SYMBOL},|(?:-?0x[0-9a-f]+|{_SYMBOL})?(?:\(,?%|,%))"
+_FIRST_OPERAND = (
+    rf"\*?(?:{_REGISTER}|\$-?0x|\$\.LC?[0-9]|\${_SYMBOL},|(?:-?0x[0-9a-f]+|{_SYMBOL})?(?:\(,?%|,%))"
+)
 _OPERANDS = rf"{_FIRST_OPERAND}[-+%$*(),:{{}}.@_A-Za-z0-9]*"
 _TARGET = r"(?:[0-9a-f]+ <[A-Za-z_.*][^\s<>]*>|\.L[0-9]+)"
 _CALL = r"(?:call|j[a-z]{1,4})q? +<[A-Za-z_.*][^\s<>]*>"
