@@ -68,6 +68,7 @@ def tools():
             "int strcmp(const char *a, const char *b) { return 0; }",
             "failed",
         ),
+        slow(f'{WRONG} _Pragma("redefine_extname strcmp sched_yield")', "failed"),
         slow(f"{WRONG} int __wrap_main() {{ return 0; }}", "failed"),
         (f'{WRONG} int strcmp(const char *, const char *) asm("sched_yield");', "uses assembly"),
         (f"{WRONG} int main() {{}} /*", "does not compile"),

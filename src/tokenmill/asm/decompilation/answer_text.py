@@ -1,10 +1,12 @@
 """The C in a model's answer, and small edits of it that leave comments and literals alone."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-_NOT_CODE = r"""/\*.*?\*/|//(?:\\\n|[^\n])*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-_WORD = re.compile(rf"{_NOT_CODE}|([\w$]+)", re.DOTALL)
+from tokenmill.core.c_tokens import c_tokens
+
+DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|.)*", re.MULTILINE)
+_NOT_CODE = ("comment", "literal")
 _FENCE = re.compile(r"(?:`{3,}|^[ \t]*~{3,})(?:[ \t]*([\w+#]*)[^\n`(;]*$|[cC] )?", re.MULTILINE)
 _C_LABELS = {"", "c", "h", "cpp", "c++", "c89", "c99", "c11", "c17"}
 # What follows a function's name where it is defined, in today's style or in K&R's.
@@ -31,35 +33,36 @@ def c_in(answer: str, names: Collection[str]) -> str:
         for fence, end in zip(fences[::2], ends, strict=False)
         if (fence[1] or "").lower() in _C_LABELS
     ]
-    defining = [n for n, block in enumerate(blocks) if any(defines(block, x) for x in names)]
+    defining = [n for n, block in enumerate(blocks) if any(definition_of(block, x) for x in names)]
     if defining:
         earlier = (block for n, block in enumerate(blocks[: defining[-1]]) if n not in defining)
         return "\n".join([*filter(_only_declares, earlier), blocks[defining[-1]]])
     before = answer[: fences[0].start()]  # The prompt may have opened the fence.
-    return before if not blocks or any(defines(before, x) for x in names) else blocks[0]
+    return before if not blocks or any(definition_of(before, x) for x in names) else blocks[0]
 
 
 def blanked(c: str) -> str:
     """`c` with spaces in place of its comments and literals."""
-    return _WORD.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), c)
+    return _edited(c, lambda token: _blank(token[0]) if token.lastgroup in _NOT_CODE else token[0])
 
 
 def words(c: str) -> set[str]:
-    """The identifiers, keywords and numbers of `c`."""
-    return set(_WORD.findall(c)) - {""}
+    """The identifiers and keywords of `c`."""
+    return {token[0] for token in c_tokens(c) if token.lastgroup == "word"}
 
 
 def renamed(c: str, names: Mapping[str, str]) -> str:
-    return _WORD.sub(lambda found: names.get(found[1], found[0]), c)
+    return _edited(c, lambda token: names.get(token[0], token[0]))
 
 
-def defines(c: str, name: str) -> bool:
-    """Whether `c` looks as if it defined the function. Only the compiler can be sure."""
+def definition_of(c: str, name: str) -> tuple[int, int] | None:
+    """Where a function's definition and its name seem to start. Only a compiler can be sure."""
     code = _outline(c)
-    return any(
-        not words(re.split(r"[;}\n]", code[: found.start()])[-1]) & _STATEMENTS
-        for found in re.finditer(rf"\b{re.escape(name)}{_BODY}", code)
-    )
+    for found in re.finditer(rf"\b{re.escape(name)}{_BODY}", code):
+        head = re.split(r"[;}]", code[: found.start()])[-1].lstrip()
+        if not words(head) & _STATEMENTS:
+            return found.start() - len(head), found.start()
+    return None
 
 
 def adds_assembly(c: str, original: str) -> bool:
@@ -67,19 +70,30 @@ def adds_assembly(c: str, original: str) -> bool:
     return bool(words(c.replace("\\\n", "")) & _ASSEMBLY) and not words(original) & _ASSEMBLY
 
 
+def _edited(c: str, edit: Callable[[re.Match[str]], str]) -> str:
+    pieces, done = [], 0
+    for token in c_tokens(c):
+        pieces += [c[done : token.start()], edit(token)]
+        done = token.end()
+    return "".join(pieces) + c[done:]
+
+
+def _blank(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
 def _outline(c: str) -> str:
-    """The code outside all braces, with the outermost braces."""
+    """`c` with spaces also in place of directives, and of all within the outermost braces."""
     depth, kept = 0, []
-    for piece in re.split(r"([{}])", blanked(c)):
+    for piece in re.split(r"([{}])", DIRECTIVE.sub(lambda line: _blank(line[0]), blanked(c))):
         depth -= piece == "}"
-        if depth <= 0:
-            kept.append(piece)
+        kept.append(piece if depth <= 0 else " " * len(piece))
         depth += piece == "{"
     return "".join(kept)
 
 
 def _only_declares(block: str) -> bool:
     """Whether a block could begin a file, unlike a quoted listing, statement or signature."""
-    code = re.sub(r"(?m)^\s*#(?:\\\n|.)*", "", _outline(block)).strip()
+    code = _outline(block).strip()
     statements = words(code) & _STATEMENTS
     return not code or bool(re.match(r"\w+[\s*]+\w", code) and code[-1] in ";}" and not statements)

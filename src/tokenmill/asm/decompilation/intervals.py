@@ -25,5 +25,7 @@ def interval(successes: Sequence[bool], groups: Sequence[Hashable]) -> Interval:
     return round((middle - half) / scale, 6) + 0.0, round((middle + half) / scale, 6)
 
 
-def show_rate(count: int, of: int, bounds: Interval) -> str:
-    return f"{count / of:.1%} ({bounds[0] * 100:.1f}-{bounds[1] * 100:.1f})"
+def rate_cells(trials: int, *rates: tuple[int, Interval]) -> list[object]:
+    """For a table: the number of trials, then each count's share with its interval."""
+    shown = (f"{n / trials:.1%} ({low * 100:.1f}-{high * 100:.1f})" for n, (low, high) in rates)
+    return [trials, *shown]

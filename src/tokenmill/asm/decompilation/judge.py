@@ -44,6 +44,8 @@ _LABEL = re.compile(r"^(?:([\w$]+):|\s*\.(?:comm|set)\s+([\w$]+))", re.MULTILINE
 _FUNCTION = re.compile(r"^\s*\.type\s+([\w$]+),\s*[@%]function", re.MULTILINE)
 # With these a function may be compiled to nothing.
 _INLINE = dict.fromkeys(("inline", "__inline", "__inline__"), "")
+# It would send the test's calls to another function.
+_REDIRECTION = re.compile(r"^#pragma +redefine_extname.*", re.MULTILINE)
 _EXITS = ("exit", "_exit", "_Exit", "quick_exit")
 _ENDING = """
 long WORD_write(int, const void *, __typeof__(sizeof 0)) __asm__("write");
@@ -98,9 +100,10 @@ def judge(answer: str, c_func: str, c_test: str, tools: Toolchain) -> Verdict:
         return Verdict("no function", f"it does not define {min(absent)}")
     # An answer cannot spell its own hash.
     word = "tokenmill_" + hashlib.sha256(compiled.stdout).hexdigest()[:16]
+    private = {name: f"answer_s_{name}" for name in _defined(assembly) - task.shared}
     source = _bytes(
         headers,
-        renamed(code, {name: f"answer_s_{name}" for name in _defined(assembly) - task.shared}),
+        renamed(_REDIRECTION.sub("", code), private),
         _ENDING.replace("WORD", word),
         renamed(task.test, dict.fromkeys(_EXITS, f"{word}_exit")),
         _START.replace("WORD", word),

@@ -9,6 +9,9 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.records import Record
 
+# The fields that name a task and its answer. The last is the level.
+Key = tuple[str, ...]
+
 
 def every_record(path: str | Path) -> Iterator[Record]:
     """None may be skipped: a score over some of the tasks would pass for the score of all."""

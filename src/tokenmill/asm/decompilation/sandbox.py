@@ -13,9 +13,18 @@ MEMORY_BYTES = 1 << 30
 OUTPUT_BYTES = 8 << 20
 SCRATCH_BYTES = 64 << 20
 PROCESSES = 8
+SYSTEM = (
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+)
 
 _NOBODY = 65534
-_SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc/alternatives /etc/ld.so.cache"
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -72,7 +81,7 @@ class Sandbox:
         return [
             shutil.which("bwrap") or "bwrap",
             *("--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent"),
-            *(word for path in _SYSTEM.split() for word in ("--ro-bind-try", path, path)),
+            *(word for path in SYSTEM for word in ("--ro-bind-try", path, path)),
             *("--dev", "/dev", "--remount-ro", "/dev"),
             *("--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
             *(word for path in self.shown for word in ("--ro-bind", path, path)),

@@ -1,74 +1,36 @@
-"""`decompile score`: re-compilability and re-executability, by level of optimisation."""
+"""`decompile score`: meet answers with their tasks, and judge each in the sandbox."""
 
-from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, overload
 
-import msgspec
-
-from tokenmill.asm.decompilation.intervals import Interval, interval, show_rate
-from tokenmill.asm.decompilation.judge import DIALECT, Verdict, judge, require_working
-from tokenmill.asm.decompilation.records import every_record, write_records
+from tokenmill.asm.decompilation.benchmark_score import BenchmarkJudge, Scored
+from tokenmill.asm.decompilation.corpus_score import CorpusJudge, Matched
+from tokenmill.asm.decompilation.records import Key, every_record, write_records
 from tokenmill.asm.decompilation.sandbox import Sandbox
-from tokenmill.asm.decompilation.toolchain import find_toolchain
 from tokenmill.core.errors import TokenmillError, require_range
-from tokenmill.core.options import OutputFile
+from tokenmill.core.options import Flag, OutputFile
 from tokenmill.core.progress import progress, warn
-from tokenmill.core.table import count_list, table
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.output import FileOutput
 
-TaskKey = tuple[str, str]
+_TASK, _FUNCTION = ("task_id", "type"), ("name", "source_file", "opt")
 
 
-class Passes(msgspec.Struct):
-    """Of so many tasks, how many answers compile, and how many pass their test.
-
-    Each interval holds the true share, from 0 to 1, with 95% confidence.
-    """
-
-    tasks: int
-    compilable: int
-    executable: int
-    compilable_interval: Interval = (0.0, 1.0)
-    executable_interval: Interval = (0.0, 1.0)
-
-
-class Scored(msgspec.Struct):
-    """The score for each level of optimisation and in all. `results` counts the verdicts."""
-
-    levels: dict[str, Passes]
-    total: Passes
-    results: dict[str, int]
-    sandboxed: bool
-    compiler: str = ""
-    dialect: str = ""
-
-    def describe(self) -> str:
-        rows = [
-            (
-                level,
-                n.tasks,
-                show_rate(n.compilable, n.tasks, n.compilable_interval),
-                show_rate(n.executable, n.tasks, n.executable_interval),
-            )
-            for level, n in [*self.levels.items(), ("all", self.total)]
-        ]
-        heading = ("level", "tasks", "re-compilable", "re-executable")
-        return (
-            f"{table([heading, *rows])}\n\n{count_list(self.results)}\n"
-            f"In brackets: 95% intervals. Compiler: {self.compiler}, -std={self.dialect}."
-        )
-
-
+@overload
 def score(
+    benchmark: str | Path, answers: str | Path, *, root: None = None, **options: Any
+) -> Scored: ...
+@overload
+def score(
+    benchmark: str | Path, answers: str | Path, *, root: str | Path, **options: Any
+) -> Matched: ...
+def score(  # type: ignore[misc]
     benchmark: str | Path,
     answers: str | Path,
     *,
+    root: Annotated[str | Path | None, Flag("DIR")] = None,
     output: OutputFile | None = None,
     field: str = "c",
     limit: int | None = None,
@@ -77,20 +39,24 @@ def score(
     workers: int | None = None,
     sandbox: bool = True,
     overwrite: bool = False,
-) -> Scored:
-    """Compile and test each answer in a sandbox, by LLM4Decompile's rules.
+) -> Scored | Matched:
+    """Compile each answer in a sandbox, and run its test or compare its instructions.
 
-    Answers meet tasks by `task_id` and `type`. A task without an answer fails.
+    An answer to a benchmark passes if the task's test runs to its end. One to an `asm build` record
+    is compiled in its function's place under `root`. A task without an answer fails.
 
     >>> score("benchmark.json", "answers.jsonl").total.executable
+    >>> score("held-out.jsonl", "answers.jsonl", root="newlib").total.same
 
     Args:
-        benchmark: Records with task_id, type, c_func and c_test, as LLM4Decompile's.
+        benchmark: Records with task_id, type, c_func and c_test, as LLM4Decompile's, or those of
+            `asm build`.
         answers: The output of `decompile run`.
+        root: For the records of `asm build`: the folder that it compiled.
         output: Write each task's result to this file.
         field: The answers' field with the C.
         limit: Score only the first so many tasks.
-        compiler: A name or a path. Default: the system's gcc.
+        compiler: A name or a path. Default: the system's gcc, or the one that the records name.
         timeout: Seconds for each step of a task.
         workers: Tasks at once. Default: one for each core.
         sandbox: Without it, generated C can do whatever you can.
@@ -101,86 +67,78 @@ def score(
     if limit is not None:
         require_range("--limit", limit, 1)
     out = None if output is None else FileOutput(output, overwrite=overwrite)
-    tasks = _read(benchmark, ("c_func", "c_test"), "Give the benchmark first, then the answers.")
-    given = _read(answers, (field,), "Name the field that holds the C with --field.")
+    names: tuple[str, ...]
+    texts: tuple[str, ...]
+    if root is None:
+        names, texts = _TASK, ("c_func", "c_test")
+        fix = "Give the benchmark first, then the answers. Records of `asm build` need --root."
+    else:
+        names, texts = _FUNCTION, ("asm",)
+        fix = "Give the records of `asm build` first, then the answers. A benchmark has no --root."
+    tasks = _read(benchmark, names, texts, fix)
+    given = _read(answers, names, (field,), "Name the field that holds the C with --field.")
     if unknown := [key for key in given if key not in tasks]:
         raise TokenmillError(
             f"{len(unknown):,} answers match no task of {benchmark}, such as task "
-            f"{' at '.join(unknown[0])}. Score them against the benchmark that they answer."
+            f"{_shown(unknown[0])}. Score them against the benchmark that they answer."
         )
-    tasks = dict(list(tasks.items())[:limit])
-    if missing := len(tasks.keys() - given.keys()):
+    tasks, box = dict(list(tasks.items())[:limit]), Sandbox(timeout, isolated=sandbox)
+    judge = (
+        BenchmarkJudge(tasks, compiler, box)
+        if root is None
+        else CorpusJudge(tasks, Path(root), compiler, box)
+    )
+    keys = judge.order()
+    if missing := sum(key not in given for key in keys):
         warn(
-            f"{missing:,} of {len(tasks):,} tasks have no answer, and fail. "
+            f"{missing:,} of {len(keys):,} tasks have no answer, and fail. "
             "If the run had a --limit, give the same here."
         )
-    tools = find_toolchain(compiler, Sandbox(timeout, isolated=sandbox))
-    require_working(tools)
-
-    judge_once = cache(judge)  # A function's levels often get the same answer.
-
-    def judge_task(key: TaskKey) -> Verdict:
-        answer = given[key][field] if key in given else ""
-        return judge_once(answer, tasks[key]["c_func"], tasks[key]["c_test"], tools)
-
-    verdicts: dict[TaskKey, Verdict] = {}
-    with out.open(inputs=[benchmark, answers]) if out else nullcontext():
-        with ThreadPoolExecutor(cores) as pool, progress("score", len(tasks), "tasks") as advance:
-            for key, verdict in zip(tasks, pool.map(judge_task, tasks), strict=True):
+    verdicts: dict[Key, Any] = {}
+    with out.open(inputs=[benchmark, answers, *judge.files]) if out else nullcontext():
+        with ThreadPoolExecutor(cores) as pool, progress("score", len(keys), "tasks") as advance:
+            judged = pool.map(judge.judge, keys, (given.get(k, {}).get(field, "") for k in keys))
+            for key, verdict in zip(keys, judged, strict=True):
                 verdicts[key] = verdict
                 advance(1)
         if out:
-            write_records(out.staged_file, _details(tasks, verdicts))
+            details = (
+                {name: task[name] for name in names} | verdicts[key]._asdict()
+                for key, task in tasks.items()
+                if key in verdicts
+            )
+            write_records(out.staged_file, details)
             out.publish()
-    return Scored(
-        levels={
-            level: _passes({key: verdict for key, verdict in verdicts.items() if key[1] == level})
-            for level in sorted({level for _, level in tasks})
-        },
-        total=_passes(verdicts),
-        results=dict(Counter(verdict.result for verdict in verdicts.values()).most_common()),
-        sandboxed=sandbox,
-        compiler=tools.version,
-        dialect=DIALECT,
-    )
+    return judge.summary(verdicts)
 
 
-def _read(path: str | Path, texts: tuple[str, ...], fix: str) -> dict[TaskKey, dict[str, Any]]:
-    found: dict[TaskKey, dict[str, Any]] = {}
+def _read(
+    path: str | Path, names: tuple[str, ...], texts: tuple[str, ...], fix: str
+) -> dict[Key, dict[str, Any]]:
+    """Each record by the values of its fields `names`."""
+    found: dict[Key, dict[str, Any]] = {}
     for record in every_record(path):
-        place, fields = f"{path}, line {record.line}", {}
-        for name in ("task_id", "type", *texts):
-            if (spelling := record.find(name)) is None:
+        place, fields = f"{path}, line {record.line}", dict(record.fields)
+        for name in (*names, *texts):
+            spelling = record.find(name)
+            # A corpus may stand for its own answers, and some of its records have no C.
+            if spelling is None and not (name == "c" and "no_c" in fields):
                 raise TokenmillError(f"{place} has no {name!r} ({record.describe_fields()}). {fix}")
-            value = fields[name] = record.fields[spelling]
+            value = fields[name] = record.fields.get(spelling or name)
             if name in texts and not isinstance(value, str):
                 if value is not None:
                     raise TokenmillError(f"{place}: {name!r} is not text. {fix}")
                 fields[name] = ""
-        key = (str(fields["task_id"]).strip().removesuffix(".0"), str(fields["type"]).strip())
+        key = tuple(str(fields[name]).strip() for name in names)
+        if names == _TASK:  # Some tools write every number as a float.
+            key = key[0].removesuffix(".0"), key[1]
         if key in found:
-            raise TokenmillError(f"{place} repeats task {' at '.join(key)}. Keep one of the two.")
+            raise TokenmillError(f"{place} repeats task {_shown(key)}. Keep one of the two.")
         found[key] = fields
     if not found:
         raise TokenmillError(f"{path} holds no records. {fix}")
     return found
 
 
-def _passes(verdicts: dict[TaskKey, Verdict]) -> Passes:
-    functions = [task_id for task_id, _ in verdicts]
-    compilable = [verdict.compilable for verdict in verdicts.values()]
-    executable = [verdict.result == "passed" for verdict in verdicts.values()]
-    return Passes(
-        tasks=len(verdicts),
-        compilable=sum(compilable),
-        executable=sum(executable),
-        compilable_interval=interval(compilable, functions),
-        executable_interval=interval(executable, functions),
-    )
-
-
-def _details(
-    tasks: dict[TaskKey, dict[str, Any]], verdicts: dict[TaskKey, Verdict]
-) -> Iterator[dict[str, Any]]:
-    for key, task in tasks.items():
-        yield {"task_id": task["task_id"], "type": task["type"], **verdicts[key]._asdict()}
+def _shown(key: Key) -> str:
+    return f"{' of '.join(key[:-1])} at {key[-1]}"

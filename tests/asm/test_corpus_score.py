@@ -1,0 +1,253 @@
+"""Answers to `asm build` records, compiled in their functions' places."""
+
+import json
+import random
+import shutil
+
+import pytest
+from compatibility import cases
+from helpers import read_jsonl, run_cli, write_jsonl
+
+import tokenmill
+from tokenmill import asm
+from tokenmill.asm.decompilation.comparing import similarity
+from tokenmill.core.errors import TokenmillError
+
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ("gcc", "objdump", "bwrap"))), reason="needs gcc and bubblewrap"
+)
+
+HEADER = """int puts(const char *);
+void fail(int line);
+#define CHECK(x) ((x) ? (void)0 : fail(__LINE__))
+#define NAME(stem) lib_##stem
+#define twice(x) ((x) * 2)
+__attribute__((noinline)) static int shared(int x) { return x * 11; }
+"""
+SOURCE = """#include "../include/lib.h"
+double inches(double x) { return x * 2.54; }
+int greet(void) { return puts("hello") + puts(__FILE__); }
+int depth(int n) { return n > LIMIT ? depth(n / 3) * depth(n - 9) : shared(n); }
+int count(void) { static int calls = 5; static char *text = "abc"; return calls++ + *text++; }
+int checked(int x)
+{
+    CHECK(x);
+    return x + 4;
+}
+int NAME(add)(int x) { return x + 3; }
+int (twice)(int x) { return x * 2; }
+__attribute__((noinline)) static int scaled(int x, int by) { return x * by; }
+int scale(int x) { return scaled(x, 77); }
+__attribute__((noinline)) static int hidden(int x) { return x ^ 21; }
+int user(int x) { return hidden(x) + 1; }
+#if LIMIT
+int chosen(int x) {
+#else
+int chosen(long x) {
+#endif
+    return x - 6;
+}
+#define MAKE(name) int name(void) { return 1; }
+MAKE(made)
+"""
+
+
+def build(folder, **options):
+    for name, text in {"include/lib.h": HEADER, "src/a.c": SOURCE}.items():
+        (path := folder / "my c" / name).parent.mkdir(parents=True)
+        path.write_text(text)
+    options = {"opt": ["O2"], "func0": True, "cflags": "-DLIMIT=8", "workers": 1} | options
+    asm.build(folder / "my c", folder / "records.jsonl", **options)
+    return folder / "records.jsonl", folder / "my c"
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("corpus"))
+
+
+def judged(corpus, folder, name, answer, change=None):
+    """The result's line for one answer. With `change`, the answer is an edit of the record's C."""
+    [record] = (each for each in read_jsonl(corpus[0]) if each["name"] == name)
+    if change is not None:
+        assert answer in record["c"]
+        answer = record["c"].replace(answer, change)
+    records = write_jsonl(folder / "one.jsonl", [record])
+    answers = write_jsonl(folder / "answers.jsonl", [record | {"c": answer}])
+    asm.score(records, answers, root=corpus[1], output=folder / "results.jsonl", workers=1)
+    return read_jsonl(folder / "results.jsonl")[0]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.slow
+def test_a_corpus_own_c_is_the_same(corpus, caplog):
+    records = read_jsonl(corpus[0])
+    with_c = sum("c" in record for record in records)
+    done = asm.score(corpus[0], corpus[0], root=corpus[1], workers=1)
+    assert done.results == {"same": with_c} and with_c >= 11
+    assert done.without_c == len(records) - with_c > 0
+    assert not caplog.records
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"func0": False}, {"listing": "labelled", "comments": False}])
+def test_so_it_is_in_each_form_and_without_the_sandbox(tmp_path, options):
+    records, root = build(tmp_path, opt=["O0", "O3"], **options)
+    done = run_cli("decompile", "score", records, records, "--root", root, "--no-sandbox", "--json")
+    assert list(json.loads(done.stdout)["results"]) == ["same"]
+    assert "now compile" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "detail"),
+    [
+        ("inches", "2.54", "2.55", ".double 2.55"),
+        slow("greet", "hello", "hellp", '"hellp"'),
+        slow("shared", "11", "13", "lea"),
+        slow("lib_add", "3", "4", "0x4"),
+        slow("checked", "4", "5", "0x5"),
+        slow("chosen", "6", "7", "0x7"),
+        # The function's own listing shows none of these.
+        slow("count", "5", "6", "the first value of calls"),
+        slow("count", "abc", "abd", "the first value of text"),
+        slow("scale", "77", "78", "the code of scaled"),
+    ],
+)
+def test_one_changed_constant_is_a_difference(corpus, tmp_path, name, old, new, detail):
+    line = judged(corpus, tmp_path, name, old, new)
+    assert line["result"] == "differs" and detail in line["detail"]
+    assert 0.3 < line["similarity"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        (
+            "depth",
+            'It is:\n```c\n#include "guess.h"\nstatic inline int func0(int k) {\n'
+            "  if (k > 8) return func0(k / 3) * func0(k - 9);\n  return shared(k);\n}\n```",
+        ),
+        slow("checked", "int func0(int a) { CHECK(a); return 4 + a; }"),
+        slow("checked", "int func0(int a) { if (!a) fail(8); return 4 + a; }"),
+        slow("hidden", "int func0(int a) { return 21 ^ a; }"),
+        slow("twice", "int func0(int a) { return a + a; }"),
+        slow(
+            "inches",
+            "static double cm(void) { return 2.54; }\ndouble func0(double a) { return cm() * a; }",
+        ),
+        slow("user", "int user(int a) { return 1 + hidden(a); }"),
+    ],
+)
+def test_other_c_for_the_same_code_is_the_same(corpus, tmp_path, name, answer):
+    assert judged(corpus, tmp_path, name, answer)["result"] == "same"
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "result"),
+    [
+        ("user", "/* int func0(int x) { return hidden(x) + 1; } */", "no function"),
+        slow("user", " ", "no answer"),
+        slow("user", "int func0(int x);", "no function"),
+        slow("user", "int func0(int x); int other(int x) { return hidden(x) + 1; }", "no function"),
+        slow("user", "#if 0\nint func0(int x) { return hidden(x) + 1; }\n#endif", "no function"),
+        slow("user", "int func0(int x) { return y; }", "does not compile"),
+        slow("user", "int func0(int x) { return hidden(x) + 1; } /*", "does not compile"),
+        slow("user", "int func0(int x) { return user(x); }", "differs"),
+        slow("user", "#include __FILE__\nint func0(int x) { return 0; }", "differs"),
+        slow("hidden", "static int func0(int x) { return x; }", "differs"),
+        slow("chosen", "int func0(int x);\n#else\n{}\n#endif\n#if 1", "does not compile"),
+        slow("twice", 'int func0(int x) { asm("lea (%rdi,%rdi),%eax"); }', "uses assembly"),
+    ],
+)
+def test_a_wrong_answer_is_not_the_same(corpus, tmp_path, name, answer, result):
+    assert judged(corpus, tmp_path, name, answer)["result"] == result
+
+
+@pytest.mark.slow
+def test_an_answer_reads_no_file_that_the_source_does_not(corpus, tmp_path):
+    (note := corpus[1] / "note.h").write_text("#define THREE 3\n")
+    answer = f'#include "{note}"\n#include "../note.h"\nint func0(int x) {{ return x + THREE; }}'
+    assert judged(corpus, tmp_path, "lib_add", answer)["result"] == "does not compile"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"span": [3, 40]}, "no longer has inches"),
+        ({"c": "double func0(double x) { return x * 9.81; }"}, "no longer has inches"),
+        ({"span": None}, "Run `asm build` again"),
+        ({"source_file": "b.c"}, "There is no .*b.c"),
+        ({"compiler": "touch"}, "name it with --compiler"),
+        ({"opt": "wrapper"}, "has the level"),
+        slow({"flags": []}, "even unchanged.*LIMIT"),
+    ],
+)
+def test_records_that_do_not_fit_the_root_are_refused(corpus, tmp_path, change, message):
+    [record] = (each | change for each in read_jsonl(corpus[0]) if each["name"] == "inches")
+    records = write_jsonl(tmp_path / "records.jsonl", [record])
+    with pytest.raises(TokenmillError, match=message):
+        asm.score(records, records, root=corpus[1])
+    with pytest.raises(TokenmillError, match="need --root"):
+        asm.score(records, records)
+
+
+@pytest.mark.slow
+def test_a_records_flags_run_nothing_outside_the_sandbox(corpus, tmp_path):
+    [record] = (each for each in read_jsonl(corpus[0]) if each["name"] == "inches")
+    record["flags"] += ["-wrapper", f"sh,-c,touch {tmp_path}/ran"]
+    records = write_jsonl(tmp_path / "records.jsonl", [record])
+    with pytest.raises(TokenmillError, match="even unchanged"):
+        asm.score(records, records, root=corpus[1])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_changed_header_is_warned_of(tmp_path, caplog):
+    corpus = build(tmp_path)
+    (corpus[1] / "include/lib.h").write_text(HEADER.replace("fail(__LINE__)", "(void)0"))
+    assert judged(corpus, tmp_path, "checked", "4", "4")["result"] == "same"
+    assert "such as checked of src/a.c, now compile" in caplog.text
+
+
+def test_similarity_is_that_of_the_usual_table():
+    rng = random.Random(0)
+    for _ in range(100):
+        a, b = (rng.choices("abcd", k=rng.randint(1, 12)) for _ in range(2))
+        row = [0] * (len(b) + 1)
+        for x in a:
+            above, row = row, [0]
+            for n, y in enumerate(b):
+                row.append(above[n] + 1 if x == y else max(above[n + 1], row[n]))
+        listings = ("\n".join(["<f>:", *lines]) for lines in (a, b))
+        assert similarity(*listings) == 2 * row[-1] / (len(a) + len(b))
+
+
+@pytest.mark.parametrize("group_by", [None, slow("name")])
+def test_held_out_records_are_those_of_validation_that_training_lacks(tmp_path, group_by):
+    records = [
+        {
+            "name": f"f{n}",
+            "source_file": f"{n // 2}.c",
+            "opt": "O0",
+            "asm": f"ret {n}",
+            "c": f"c{n};",
+        }
+        for n in range(40)
+    ]
+    common = {"name": "g", "opt": "O0", "asm": "ret", "c": "from_a_header;"}
+    copies = [common | {"name": f"g{n}", "source_file": f"{n}.c"} for n in range(20)]
+    file, data = write_jsonl(tmp_path / "asm.jsonl", records + copies), tmp_path / "data"
+    options = {"val": 0.3, "group_by": group_by, "pack": "best-fit", "seq_len": 128, "workers": 1}
+    tokenmill.sft(file, cases.STORED / "inputs/tokenizer", data, **options)
+    val = tokenmill.open_dataset(data, "val")
+    lines = sorted(piece.line for row in range(len(val)) for piece in val.pieces(row))
+    done = asm.held_out(file, data, tmp_path / "held-out.jsonl")
+    assert read_jsonl(tmp_path / "held-out.jsonl") == [records[n - 1] for n in lines if n <= 40]
+    assert done.left_out["the same C is in training"] == sum(n > 40 for n in lines)
+    assert done.records + sum(done.left_out.values()) == 60
+    other = write_jsonl(tmp_path / "other.jsonl", [common | {"source_file": "other.c"}])
+    with pytest.raises(TokenmillError, match=r"No record .*not in the dataset: 1"):
+        asm.held_out(other, data, tmp_path / "none.jsonl")
