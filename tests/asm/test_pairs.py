@@ -33,6 +33,7 @@ struct stat { int stat; };
 extern int outside;
 __attribute__((cold, noreturn)) void fail(int);
 int say(const char *, ...);
+#include <stdlib.h>
 #include "twice.h"
 """
 # By symbol: the source, and the C that its record should have.
@@ -79,6 +80,8 @@ WRITTEN = {
         "struct point { int x; } origin(void) { return (struct point){4}; }",
         "struct point { int x; } func0(void) { return (struct point){4}; }",
     ),
+    "atoi": ("int atoi(const char *s) { return *s; }", "int func0(const char *s) { return *s; }"),
+    "rand": ("int\nrand(void)\n{ return 4; }", "int\nfunc0(void)\n{ return 4; }"),
     "twin": (
         'int twin(void) { return 11; } int other(void) __attribute__((alias("twin")));',
         "int func0(void) { return 11; }",

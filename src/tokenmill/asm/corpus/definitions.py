@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cache
 
 from tokenmill.asm.corpus.c_source import A_COPY, NO_SOURCE, Definition, SourceFile
-from tokenmill.asm.corpus.preprocessed import expansions_in
+from tokenmill.asm.corpus.preprocessed import expansions_in, lines_naming, system_headers_in
 
 # A line of `nm --format=sysv --line-numbers`: name, address, section, file and line.
 _LOCATED = re.compile(
@@ -24,6 +24,7 @@ class Sources:
 
     def __init__(self, preprocessed: str) -> None:
         self._expansions = expansions_in(preprocessed)
+        self._system = system_headers_in(preprocessed)
         self._file = cache(lambda path, index: SourceFile(path, self._expansions[path][index]))
 
     def definitions(self, symbols: str) -> dict[str, Definition | str]:
@@ -41,13 +42,26 @@ class Sources:
     def _definition(self, name: str, path: str, line: int) -> Definition | str:
         if "." in name:
             return A_COPY
+        # gcc places a function where a system header has declared it, or has a version to inline.
+        if path in self._system and (own := self._outside_the_system(name)):
+            return own
         texts = [expansion.get(line, "") for expansion in self._expansions.get(path, [])]
         if not texts:
             return NO_SOURCE
         # A file may be included several times, with other macros.
-        own = re.compile(rf"\b{re.escape(name)}\b")
-        best = max(range(len(texts)), key=lambda n: (bool(own.search(texts[n])), bool(texts[n])))
+        word = re.compile(rf"\b{re.escape(name)}\b")
+        best = max(range(len(texts)), key=lambda n: (bool(word.search(texts[n])), bool(texts[n])))
         return self._file(path, best).definition(name, line)
+
+    def _outside_the_system(self, name: str) -> Definition | None:
+        found = (
+            self._file(path, index).definition(name, line)
+            for path, inclusions in self._expansions.items()
+            if path not in self._system
+            for index, expansion in enumerate(inclusions)
+            for line in lines_naming(name, expansion)
+        )
+        return next((each for each in found if isinstance(each, Definition)), None)
 
 
 def inlined_in(report: str) -> dict[str, list[str]]:

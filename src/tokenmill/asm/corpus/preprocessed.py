@@ -3,6 +3,9 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+
+from tokenmill.core.c_tokens import c_tokens
 
 _MARKER = re.compile(r'# (\d+) "(.*)"((?: \d)*)$')
 
@@ -33,6 +36,22 @@ def expansions_in(output: str) -> dict[str, list[Expansion]]:
             lines = reading[-1][name]
         number += 1
     return dict(found)
+
+
+def system_headers_in(output: str) -> set[str]:
+    entered = re.findall(r'(?m)^# \d+ "(.*)" 1 3', output)
+    return {os.path.realpath(_unescaped(name)) for name in set(entered)}
+
+
+def lines_naming(name: str, expansion: Expansion) -> Iterator[int]:
+    """The lines that have a name outside of any braces."""
+    if any(name in text for text in expansion.values()):
+        depth = 0
+        for number, text in expansion.items():
+            for token in c_tokens(text):
+                depth += (token[0] == "{") - (token[0] == "}")
+                if token[0] == name and not depth:
+                    yield number
 
 
 def _unescaped(name: str) -> str:
