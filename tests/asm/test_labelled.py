@@ -8,8 +8,9 @@ import pytest
 
 from tokenmill.asm.corpus.constants import Access, numbers, string
 from tokenmill.asm.corpus.labelled import labelled_listings
+from tokenmill.asm.decompilation.listings import read_listings
 from tokenmill.core.errors import RecordError
-from tokenmill.core.listings import form_of
+from tokenmill.core.listings import FORMS, form_of
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and shutil.which("objdump") and os.uname().machine == "x86_64"),
@@ -141,6 +142,17 @@ def test_linking_changes_no_listing(folder, mode, level):
     linked = labelled_listings(folder / "linked")
     assert linked.pop("other").endswith('.string "moves all else"\n')
     assert linked == labelled_listings(folder / "unit.o")
+
+
+def test_a_stripped_library_gives_what_it_exports_and_no_more(tmp_path):
+    hidden = "__attribute__((noinline)) static int {}(int x) {{ return x * 77; }}\n".format
+    source = hidden("early") + "int shown(int x) { return early(x) + late(x); }\n" + hidden("late")
+    (tmp_path / "a.c").write_text("static int late(int);\n" + source)
+    gcc(tmp_path, "-shared", "-fPIC", "-s", "a.c", "-o", "a.so")
+    for form in FORMS:
+        [listing] = read_listings(tmp_path / "a.so", False, form)
+        assert listing.labels == {"name": "shown"} and "imul" not in listing.asm
+    assert re.findall("call +(.*)", listing.asm) == ["<unnamed1>", "<unnamed2>"]
 
 
 def test_values_read_back_exactly():

@@ -131,7 +131,7 @@ def _parse(dump: str) -> dict[str, str]:
             _, address, size = symbols.get(name, ("", 0, 0))
             end = start + size if size and address == start else None
             lines = [f"<{name}>:"]
-            if name not in STARTUP and not re.search(r"^\.|@plt|[-+]0x", name):
+            if name not in STARTUP and not re.search(r"^\.|@plt|[-+]0x", found[2]):
                 # Static functions of different source files may share a name.
                 functions[f"{name}@{start:x}" if name in functions else name] = lines
         elif (found := _RELOCATION.match(line)) and lines:

@@ -36,7 +36,7 @@ class _Entry(msgspec.Struct):
     directory: str
     file: str
     arguments: list[str] | None = None
-    command: str = ""
+    command: str | None = None
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -117,7 +117,10 @@ def database_flags(path: Path, root: Path, names: Sequence[str]) -> dict[str, li
     """The flags of those of the files `names` that a database has. A file's first entry counts."""
     try:
         entries = msgspec.json.decode(read_as_utf8(path), type=list[_Entry])
-        commands = [each.arguments or shlex.split(each.command) for each in entries]
+        commands = [each.arguments or shlex.split(each.command or "") for each in entries]
+        for entry, command in zip(entries, commands, strict=True):
+            if len(command) < 2:
+                raise ValueError(f"the entry for {entry.file!r} has no command with arguments")
     except ValueError as error:
         raise TokenmillError(
             f"{path} is not a compilation database ({error}). Make it again, or pass "

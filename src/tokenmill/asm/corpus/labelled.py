@@ -95,9 +95,12 @@ class _Function:
 
     def _branch(self, line: Instruction, target: Target) -> str:
         address = -1 if target.address is None else target.address
-        recursion = address == self._parts[0].start and "call" in line.text.partition("<")[0]
-        symbol = self._image.symbol_at(address)
-        if (address in self._places and not recursion) or (address in self._ends and not symbol):
+        if "call" in line.text.partition("<")[0]:
+            is_inside = address in self._places and address != self._parts[0].start
+        else:  # a jump to the very end is a tail call if another function starts there
+            at_end = address in self._ends and not self._image.symbol_at(address)
+            is_inside = address in self._places or at_end
+        if is_inside:
             return self._label(address)
         return f"<{self._named(target)}>"
 

@@ -124,6 +124,8 @@ def _divide(text: str, func0: bool, source: str | Path) -> Iterator[Listing]:
             f"{source} is a dump that names no function, as that of a stripped binary. Dump a "
             "binary with symbols, or put a line such as <func0>: above each function's code."
         )
+    if re.search(r"\b(?:BYTE|[DQ]?WORD) PTR ", text):
+        warn(f"{source} has Intel syntax, and `asm build` writes AT&T. Dump it without -M intel.")
     if dumped:
         if "@@Base>:" in text:
             warn(
