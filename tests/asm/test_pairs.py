@@ -148,7 +148,7 @@ def test_an_address_past_an_array_keeps_that_arrays_name(built):
 
 
 def test_inlining_is_marked(built):
-    inlines = {name: each["inlines"] for name, each in built[2].items() if "inlines" in each}
+    inlines = {name: each["inlines"] for name, each in built[2].items() if each["inlines"]}
     assert inlines == {"folds": ["triple"], "calls": ["halved"]}
 
 

@@ -40,8 +40,6 @@ _ENCODER_OPTIONS = {
     "preference": "chat.pair_encoder:PairOptions",
 }
 _MOST_NAMED = 10
-# From this revision of `pretrain` and `sft` on, a listing is hashed without its addresses.
-_WITHOUT_ADDRESSES = 3
 
 
 class Verified(msgspec.Struct):
@@ -146,7 +144,8 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
     job, reading = manifest.origins[origin].job, live_reading(manifest.origins[origin].reading)
     tokenizer, reasons = _served_tokenizer(dataset, manifest.origins[origin])
     numbers = [number for number, shard in enumerate(manifest.shards) if shard.origin == origin]
-    asked = {**job.options, "hash_addresses": job.revision < _WITHOUT_ADDRESSES}
+    # A job without this option is from when a listing's addresses counted in its hash.
+    asked = {"hash_addresses": True, **job.options}
     own = tokenizer.chat_templates
     if (
         job.revision == 0

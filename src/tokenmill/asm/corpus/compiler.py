@@ -44,7 +44,7 @@ class Function(msgspec.Struct, omit_defaults=True):
     asm: str
     c: str | None = None
     no_c: str | None = None
-    inlines: list[str] = []
+    inlines: list[str] | None = None
     listing: Form | None = None
     defined_in: str | None = None
     span: tuple[int, int] | None = None

@@ -89,7 +89,7 @@ def numbers(content: bytes, access: Access | None = None) -> str:
 
 def _decimal(value: bytes) -> str:
     """The shortest decimal that reads back exactly. None does for a NaN, which is often a mask."""
-    kind = np.dtype({4: "<f4", 8: "<f8", 10: np.longdouble}[len(value)])
+    kind = np.dtype({4: "<f4", 8: "<f8", 10: "=g"}[len(value)])
     if len(value) == 10 and np.finfo(kind).nmant != 63:  # this machine has no such type
         return ""
     number = np.frombuffer(value.ljust(kind.itemsize, b"\0"), kind)[0]
