@@ -1,6 +1,6 @@
 """Measure `tokenizer extend`: what it saves, what it changes, and what it costs.
 
-    python benchmarks/extend.py asm NEWLIB.jsonl --data DATA --c-folder FOLDER
+    python benchmarks/extend.py asm NEWLIB.jsonl --data DATA --c-folder FOLDER [--portable]
     python benchmarks/extend.py chinese --data DATA
     python benchmarks/extend.py scale NEWLIB.jsonl
 
@@ -73,12 +73,12 @@ def assembly(arguments, scratch):
     listings = [task["input_asm_prompt"] for task in tasks]
     prose = novel(arguments.data)
     code = [path.read_text(errors="replace") for path in sorted(arguments.c_folder.rglob("*.c"))]
+    code += sorted({task["c_func"] for task in tasks})
     print(f"{sum(map(len, prose)):,} characters of prose, {sum(map(len, code)):,} of C")
     rows = [("base", "saving", "prose changed", "C changed", *COSTS)]
     for name in arguments.bases:
-        keep_digits = ["--keep-digits"] if arguments.keep_digits else []
         source = SMOLLM2 if name == "smollm2" else arguments.data / "tokenizers" / name
-        options = ["--new-tokens", arguments.new_tokens, "--domain", "asm", *keep_digits]
+        options = ["--new-tokens", arguments.new_tokens, "--domain", "asm", *arguments.flags]
         new, costs = extend(source, arguments.corpus, scratch / name, *options)
         base = stock(source)
         changes = (changed(base, new, texts) for texts in (prose, code))
@@ -136,6 +136,7 @@ def scale(arguments, scratch):
     rows = [("--sample-mb", "instructions", *COSTS)]
     for sample in arguments.sample_mb:
         options = ["--new-tokens", arguments.new_tokens, "--domain", "asm", "--sample-mb", sample]
+        options += arguments.flags
         _, costs = extend(SMOLLM2, scratch / "large.jsonl", scratch / sample, *options)
         rows.append((sample, instructions, *costs))
     return rows
@@ -150,7 +151,8 @@ def main():
     parser.add_argument("--c-folder", type=Path)
     parser.add_argument("--bases", nargs="+", default=["smollm2", "deepseek-coder", "llama"])
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
-    parser.add_argument("--keep-digits", action="store_true")
+    for flag in ("--portable", "--keep-digits", "--keep-constants"):
+        parser.add_argument(flag, action="append_const", const=flag, dest="flags", default=[])
     parser.add_argument("--sample-mb", nargs="+", default=["32"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

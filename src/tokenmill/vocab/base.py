@@ -21,6 +21,7 @@ from tokenmill.tokenizer.specs import (
     load_spec,
     merge_pairs,
 )
+from tokenmill.tokenizer.spelling import token_bytes
 
 
 class NewToken(NamedTuple):
@@ -59,6 +60,26 @@ class Base:
         marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if "merges" not in model or marks_words:
             raise _not_extensible(self.tokenizer.name)
+
+    def special_tokens(self, texts: Sequence[str]) -> list[NewToken]:
+        """New special tokens with these texts, or an error."""
+        for text in texts:
+            if len(text) < 2 or text != text.strip():
+                raise TokenmillError(
+                    "--special needs two characters or more and no space around them, such as "
+                    f"<|asm|>, and got {text!r}."
+                )
+            if text in self.vocab:
+                raise TokenmillError(
+                    f"The base has {text!r} already, as id {self.vocab[text]}. Leave it out."
+                )
+            if token_bytes(text, byte_level=self.byte_level) != text.encode():
+                raise TokenmillError(
+                    f"The base would decode --special {text!r} as other text. Spell it in ASCII."
+                )
+        return [
+            NewToken(t, None, self.tokenizer.encode(t), added=True, special=True) for t in texts
+        ]
 
     def spelled_out(self, texts: Iterable[str]) -> dict[str, list[int]]:
         """The characters in `texts` that have no token, each with the ids it gets instead.

@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import regex
 
 from tokenmill.core.errors import TokenmillError, require_choice
@@ -11,6 +13,7 @@ from tokenmill.core.progress import warn
 from tokenmill.tokenizer.specs import load_spec
 from tokenmill.vocab import gate, rules, x86
 from tokenmill.vocab.base import Base
+from tokenmill.vocab.measures import touching
 
 _LOW_COVERAGE = 0.8
 _INSIDE_A_WORD = re.compile(r"(?<=[A-Za-z])(?=[A-Za-z])|(?<=\d)(?=\d)|(?<= )(?= )|(?<=\r)(?=\n)")
@@ -88,6 +91,22 @@ class Domain:
         if (own := self._own) and not any(f[0] for text in passages for f in own.finditer(text)):
             warn("--keep-pattern matches nothing in the input, so it keeps nothing.")
 
+    def warn_unless_kept(self, extended: Any, first_new: int, texts: Sequence[str]) -> None:
+        """A token that was learnt elsewhere can fit a constant that the corpus did not have."""
+        for text in texts:
+            if spans := self.constants(text):
+                encoding = extended.encode(text, add_special_tokens=False)
+                offsets = np.array(encoding.offsets).reshape(-1, 2)
+                hits = offsets[touching(offsets, spans) & (np.array(encoding.ids) >= first_new)]
+                if len(hits):
+                    start, end = hits[0]
+                    warn(
+                        f"In held-out text, the new token {text[start:end]!r} covers some of what "
+                        f"was to be kept, in {text[max(start - 20, 0) : end + 20]!r}. Give more "
+                        "text, or --keep-digits if numbers are what must stay."
+                    )
+                    return
+
     def rules(self, base: Base, *, portable: bool) -> list[rules.Rule]:
         chosen: list[rules.Rule] = [rules.has_no_digit] if self._keep_digits else []
         if self._keep_operands:
@@ -96,6 +115,7 @@ class Domain:
             chosen.append(rules.has_no_match(self._own))
         if portable and self._asm:
             chosen += [rules.leaves_the_comma, rules.is_only_assembly]
+            chosen += [rules.yields_to_constants] * self._keep_operands
         elif portable:
             chosen.append(rules.is_distinctive)
         elif base.byte_level and self.lines:

@@ -1,8 +1,7 @@
-"""`tokenizer extend`: continue a base's own BPE on a corpus."""
+"""`tokenizer extend`: add tokens to a base, as more merges or as added tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,18 +9,17 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.core.options import Flag, OutputFolder, Separator, Where, select
-from tokenmill.core.progress import progress, warn
+from tokenmill.core.progress import warn
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
-from tokenmill.tokenizer.specs import Spec, as_piece, load_spec, unreachable_tokens
-from tokenmill.vocab import gate
-from tokenmill.vocab.base import Base, NewToken, append_pieces
+from tokenmill.tokenizer.specs import as_piece, load_spec, unreachable_tokens
+from tokenmill.vocab.base import Base, append_pieces
 from tokenmill.vocab.checks import check_extension
-from tokenmill.vocab.continuation import Continuation
-from tokenmill.vocab.domain import Domain, warn_of_added_tokens
+from tokenmill.vocab.continuation import learn_merges
+from tokenmill.vocab.domain import Domain
 from tokenmill.vocab.folder import tokenizer_output, write_extension
 from tokenmill.vocab.measures import (
     GENERAL_TEXT_NAME,
@@ -115,7 +113,7 @@ def extend(
     max_rejected: float = 0.1,
     overwrite: bool = False,
 ) -> ExtendSummary:
-    """Add tokens by continuing the base's own BPE on a corpus. Old ids never change.
+    """Add the tokens that shorten a corpus most. Old ids never change.
 
     >>> extend("HuggingFaceTB/SmolLM2-135M", "newlib.jsonl", "out", new_tokens=1892, domain="asm")
 
@@ -170,7 +168,7 @@ def extend(
     ):
         opened, folder = Base(Tokenizer.load(base, "reference")), out.staged
         opened.require_merges()
-        markers = _special_tokens(opened, special)
+        markers = opened.special_tokens(special)
         sample = sample_passages(corpus_texts(corpus), sample_mb=sample_mb, seed=seed)
         passages, held_out = hold_out(sample.passages, val, seed)
         guarded = []
@@ -187,15 +185,17 @@ def extend(
                 opened, texts, subject, new_tokens, guard=guarded, special=special
             )
         else:
-            tokens, pre_tokenizer = _learn_merges(
+            tokens, pre_tokenizer = learn_merges(
                 opened, texts, subject, new_tokens, guarded, special
             )
-        _say_if_too_few(len(tokens), new_tokens)
+        _say_if_too_few(len(tokens), new_tokens, portable)
 
         pieces = [as_piece(new.token) for new in tokens]
         tokens += markers
         spec = opened.extended_spec(tokens, pre_tokenizer)
-        if lost := unreachable_tokens(load_spec(spec), [new.token for new in tokens]):
+        loaded = load_spec(spec)
+        subject.warn_unless_kept(loaded, opened.size, held_out)
+        if lost := unreachable_tokens(loaded, [new.token for new in tokens]):
             raise TokenmillError(f"The new token {lost[0]!r} cannot be produced. Please report it.")
         if (model := opened.sentencepiece_model()) is not None:
             append_pieces(model, pieces, control=special)
@@ -227,54 +227,10 @@ def extend(
     )
 
 
-def _special_tokens(base: Base, special: Sequence[str]) -> list[NewToken]:
-    for token in special:
-        if len(token) < 2 or token != token.strip():
-            raise TokenmillError(
-                f"--special needs two characters or more and no space around them, such as "
-                f"<|asm|>, and got {token!r}."
-            )
-        if token in base.vocab:
-            raise TokenmillError(
-                f"The base has {token!r} already, as id {base.vocab[token]}. Leave it out."
-            )
-    return [NewToken(t, None, base.tokenizer.encode(t), added=True, special=True) for t in special]
-
-
-def _learn_merges(
-    base: Base,
-    texts: Counter[str],
-    domain: Domain,
-    count: int,
-    guard: Sequence[str],
-    special: Sequence[str],
-) -> tuple[list[NewToken], Spec | None]:
-    """The next tokens of the base's BPE, and the pre-tokenizer that they need."""
-    pre_tokenizer = base.spec["pre_tokenizer"]
-    if domain.gated_lines:
-        warn_of_added_tokens(base, texts)
-        if base.byte_level:
-            indented = any(line[0].isspace() for line in texts)
-            pre_tokenizer = gate.add_gate(pre_tokenizer, domain.gated_lines, indented=indented)
-    taken = {token.encode() for token in special}
-    learning = Continuation(
-        base,
-        texts,
-        pre_tokenizer=pre_tokenizer,
-        whole_lines=bool(domain.lines),
-        rules=[*domain.rules(base, portable=False), lambda token: token not in taken],
-        guard=guard,
-    )
-    tokens = []
-    with progress("Learning", count, "tokens") as advance:
-        for token in islice(learning, count):
-            tokens.append(token)
-            advance(1)
-    return tokens, pre_tokenizer
-
-
-def _say_if_too_few(found: int, wanted: int) -> None:
+def _say_if_too_few(found: int, wanted: int, portable: bool) -> None:
     advice = "Give more text, or text that the base cuts into more tokens"
+    if portable:
+        advice += "; --portable takes none that could occur in general text"
     if not found:
         raise TokenmillError(f"The input has no repeated pair that may become a token. {advice}.")
     if found < wanted:

@@ -27,7 +27,8 @@ class Learner:
 
     `symbols` starts and ends with a WALL, and no token spans one. Each symbol counts `weights`
     times. `spelled_out` maps the characters that the base has no token for to the tokens that one
-    would save; those must become tokens before they can be merged.
+    would save; those must become tokens before they can be merged. A pair that has a `kept` symbol
+    at any of its places is never merged, since a merge applies everywhere.
 
     All of a pair's places appear at once, when its younger symbol is made, and from then on its
     count only falls. So the queue holds upper bounds, and a pair is recounted only at its turn.
@@ -41,9 +42,10 @@ class Learner:
         first_free: int,
         spelled_out: Mapping[int, int],
         admit: Callable[[Step], bool],
+        kept: NDArray[np.bool_] | None = None,
     ) -> None:
         self._symbols, self._weights, self._admit = symbols.copy(), weights, admit
-        self._free = first_free
+        self._free, self._kept = first_free, kept
         self._after = np.arange(1, len(symbols) + 1, dtype=np.int32)
         self._before = self._after - 2
         self._waiting: dict[int, list[tuple[float, int, int]]] = defaultdict(list)
@@ -79,9 +81,13 @@ class Learner:
             if count < -bound - 1e-6:
                 self._places[left, right] = places
                 heapq.heappush(self._queue, (-count, left, right))
-            elif self._admit(step := Step(self._free, left, right)):
+            elif not self._is_kept(places) and self._admit(step := Step(self._free, left, right)):
                 self._merge(chosen)
                 yield step
+
+    def _is_kept(self, places: Positions) -> bool:
+        kept = self._kept
+        return kept is not None and bool((kept[places] | kept[self._after[places]]).any())
 
     def _remaining(self, left: int, right: int) -> Positions:
         places = self._places.pop((left, right))

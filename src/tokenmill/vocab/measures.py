@@ -48,3 +48,13 @@ def changed_share(before: Tokenizer, after: Tokenizer, texts: Sequence[str]) -> 
             if not (same_meaning and np.array_equal(first.of(index), second.of(index))):
                 changed += len(_placed(before, first.of(index)) - _placed(after, second.of(index)))
     return changed / total if total else None
+
+
+def touching(offsets: NDArray[np.int64], spans: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+    """Which tokens, each a row of start and end, share a character with one of `spans`."""
+    inside = np.zeros(max(offsets.max(initial=0), *(end for _, end in spans)) + 1, bool)
+    for start, end in spans:
+        inside[start + 1 : end + 1] = True
+    before = inside.cumsum()
+    touches: NDArray[np.bool_] = before[offsets[:, 1]] > before[offsets[:, 0]]
+    return touches

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
+import xxhash
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import progress
@@ -19,6 +20,8 @@ from tokenmill.vocab.selection import Selection
 from tokenmill.vocab.substrings import END, Lines, recurring
 
 _LEAST_USES = 2
+# Time and memory follow the characters in distinct lines, so there are at most about so many.
+_MOST_TEXT = 3_000_000
 # A candidate must have this share of the lines that a new token has on average.
 _LEAST_SHARE = 0.03
 # llama.cpp's converter takes these for control tokens, or rewrites them.
@@ -68,9 +71,10 @@ def choose_added_tokens(
             or token in guarded
         )
 
-    lines = _lay_out(base, texts, domain)
+    sample, stands_for = _thinned(texts)
+    lines, least = _lay_out(base, sample, domain), _LEAST_USES * stands_for
     rules = domain.rules(base, portable=True)
-    rare = max(_LEAST_USES, _LEAST_SHARE * sum(texts.values()) / count)
+    rare = max(least, _LEAST_SHARE * sum(texts.values()) / count)
     with progress("Learning", count, "tokens") as advance:
         candidates = {t: at for t, at in recurring(lines, rare) if all(rule(t) for rule in rules)}
         chosen = Selection(
@@ -78,13 +82,26 @@ def choose_added_tokens(
             candidates,
             admit=admit,
             overlaps=Overlaps(plain, fixed),
-            least=_LEAST_USES,
+            least=least,
         ).choose(count, advance)
     spelled = [token.decode() for token in chosen]
     return [NewToken(text, None, base.tokenizer.encode(text), added=True) for text in spelled]
 
 
-def _lay_out(base: Base, texts: Mapping[str, int], domain: Domain) -> Lines:
+def _thinned(texts: Mapping[str, int]) -> tuple[Mapping[str, float], float]:
+    """All the common lines and a sample of the rare ones, and how often each of those counts."""
+    counts, sizes = np.array(list(texts.values())), np.array(list(map(len, texts)))
+    floor = 1.0
+    while (np.minimum(counts / floor, 1) * sizes).sum() > _MOST_TEXT:
+        floor *= 1.25
+    return {
+        line: max(count, floor)
+        for line, count in texts.items()
+        if xxhash.xxh3_64_intdigest(line.encode()) / 2**64 * floor <= count
+    }, floor
+
+
+def _lay_out(base: Base, texts: Mapping[str, float], domain: Domain) -> Lines:
     parts: list[tuple[np.ndarray, ...]] = []
     for batch in batches(texts):
         encoded = base.tokenizer.encode_batch(batch)

@@ -37,6 +37,11 @@ def leaves_the_comma(token: bytes) -> bool:
     return not token.endswith((b",", b",-", b",$"))
 
 
+def yields_to_constants(token: bytes) -> bool:
+    """A long token such as a whole `xor` line would collide with every one that ends in `0x`."""
+    return len(token) < len("lea    0x") or not token.startswith((b"x", b"0x", b"-0x", b"$0x"))
+
+
 def spares_operands(token: bytes) -> bool:
     return TOUCHES_CONSTANT.search(_text(token)) is None
 

@@ -39,9 +39,12 @@ CONSTANT = regex.compile(
 # A token that could cover part of one, in any listing.
 TOUCHES_CONSTANT = re.compile(
     rf"""
+    # an immediate, or digits that could be the end of one
     \$-?0x[0-9a-f] | \A(?:0?x)?[0-9a-f]+(?:[,\r\n]|\Z)
-    | \A(?!0\Z)(?:(?:(?:l?e)?a[ ]|[ ]*)[ ]*-?0x|x?)[0-9a-f]+(?:\Z|(?=\()(?!{_FRAME}))(?<!\ \ -0)
-    | \.(?!L)[a-z0-9]+[ ] | \A[ ,]?\.?L?[0-9]*[,\r\n]+(?:\.L?[0-9]*)?\Z | ,\.L[0-9]
+    # a displacement that could be that of a `lea`, unless it is in the frame
+    | \A(?:(?:(?:l?e)?a[ ])?[ ]*-?0x|x?)[0-9a-f]+(?:\Z|(?=\()(?!{_FRAME}))
+    # what follows a directive, and labels as a table lists them
+    | \.(?!L)[a-z0-9]+[ ] | ,\.L[0-9] | \A[ ,]?\.?L?C?[0-9]*(?:[,\r\n]+(?:\.L?C?[0-9]*)?)?\Z
     """,
     re.VERBOSE,
 )
