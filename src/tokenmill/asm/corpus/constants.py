@@ -19,10 +19,10 @@ _TEXT = re.compile(r"[^\x00-\x06\x0e-\x1a\x1c-\x1f\x7f\udc80-\udcff]*")
 
 
 class Access(NamedTuple):
-    """What an instruction reads: `count` values of `width` bytes."""
+    """What an instruction reads: `values` of `width` bytes."""
 
     width: int
-    count: int = 1
+    values: int = 1
     is_float: bool = False
 
 

@@ -34,7 +34,7 @@ class Data:
         self._code, self._image, self._cases = code, code.image, cases
 
     def read_by(self, address: int, access: Access) -> Datum:
-        size = access.width * access.count
+        size = access.width * access.values
         return self._pointers(address, size) or numbers(self._image.read(address, size), access)
 
     def array(self, symbol: Symbol, element: Access | None) -> Datum:
