@@ -1,169 +1,114 @@
-"""Does a model gain from assembly tokens? Train it with each vocabulary for equal CPU time.
+"""Does an extended vocabulary make a better decompiler? Fine-tune with each for equal CPU time.
 
-    python benchmarks/vocabularies.py prepare WORK --listings newlib.jsonl --prose BOOK.txt
-    python benchmarks/vocabularies.py arm WORK base
-    python benchmarks/vocabularies.py arm WORK extended --start last --rows-first 0.3
+    python benchmarks/vocabularies.py prepare WORK
+    python benchmarks/vocabularies.py arm WORK base|lines|constants [--seed N]
+    python benchmarks/vocabularies.py table WORK
 
-Everything runs on one thread, so an arm may share the machine with other work.
+An arm runs on one thread, so two can run at once. Run again, it skips the stages that it finished.
 """
 
 import argparse
 import json
-import math
-import random
 import time
 from pathlib import Path
 
+import generated_c
+import msgspec
 import torch
-from transformers import TrainerCallback
+from decompilers import ENDLESS, CpuBudget, as_tasks, compiled, unseen_names, write_records
 
 import tokenmill
-from tokenmill import model, vocab
-from tokenmill.model.generation import Generator
-from tokenmill.tokenizer import Tokenizer
+from tokenmill import asm, model, vocab
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = 1892
-HELD_OUT_BYTES = 20_000
-PROSE_PASSAGES, PASSAGE_LENGTH = 6, 1500
-WARMUP = 0.05
+LEVELS = ["O0", "O2"]
+TRAINING_FUNCTIONS, HELD_OUT_FUNCTIONS = 1000, 150
+NEW_TOKENS = 500
+VOCABULARIES = {"base": None, "lines": {}, "constants": {"keep_constants": True}}
+ROWS = {"seq_len": 2048, "pack": "none", "val": 0, "workers": 1}
 
 
-class CpuBudget(TrainerCallback):
-    """Runs the warm-up and the cosine over CPU seconds instead of steps, then stops."""
-
-    def __init__(self, seconds, peak):
-        self.seconds, self.peak, self.spent, self.step_ids = seconds, peak, 0.0, []
-
-    def on_train_begin(self, args, state, control, model, **_):
-        self.started = time.process_time()
-        model.register_forward_pre_hook(self.note_ids, with_kwargs=True)
-
-    def note_ids(self, module, args, kwargs):
-        self.step_ids.append(kwargs["input_ids"][kwargs["labels"] != -100].tolist())
-
-    def on_step_begin(self, args, state, control, optimizer, **_):
-        share = (time.process_time() - self.started) / self.seconds
-        decay = (1 + math.cos(math.pi * min(max(share - WARMUP, 0) / (1 - WARMUP), 1))) / 2
-        for group in optimizer.param_groups:
-            group["lr"] = self.peak * min(share / WARMUP, decay)
-
-    def on_step_end(self, args, state, control, **_):
-        self.spent = time.process_time() - self.started
-        control.should_training_stop |= self.spent >= self.seconds
+def prepare(work):
+    functions, corpora = generated_c.functions(generated_c.LONG, seed=0), []
+    for name, count in (("training", TRAINING_FUNCTIONS), ("candidates", 2 * HELD_OUT_FUNCTIONS)):
+        generated_c.write_files(functions, count, work / name)
+        corpora.append(
+            compiled(work / name, work / f"{name}.jsonl", listing="labelled", opt=LEVELS)
+        )
+    training, candidates = corpora
+    names = unseen_names(candidates, training, HELD_OUT_FUNCTIONS)
+    held_out = [record for record in candidates if record["name"] in names]
+    write_records(work / "held-out.jsonl", held_out)
+    write_records(work / "tasks.jsonl", as_tasks(held_out))
 
 
-def write_texts(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def train(work, folder, vocabulary, seed, minutes, distill_share, new_tokens):
+    corpus, current, spent = work / "training.jsonl", MODEL, 0.0
+    if (options := VOCABULARIES[vocabulary]) is not None:
+        options |= {"domain": "asm", "portable": True, "val": 0, "overwrite": True}
+        vocab.extend(MODEL, corpus, folder / "tokenizer", new_tokens=new_tokens, **options)
+        current = folder / "resized"
+        model.resize(MODEL, folder / "tokenizer", current, start="last", overwrite=True)
+        if distill_share:
+            budget = CpuBudget(60 * minutes * distill_share)
+            settings = {name: ENDLESS[name] for name in ("steps", "save_every", "overwrite")}
+            settings |= {"read_only": True, "seed": seed, "callbacks": [budget]}
+            current = model.distill(current, corpus, folder / "distilled", **settings).output
+            spent = budget.spent
+    tokenmill.sft(corpus, current, folder / "data", overwrite=True, **ROWS)
+    budget = CpuBudget(60 * minutes - spent)
+    settings = {"batch_size": 1, "accumulate": 2, "learning_rate": 6e-4, "lora_dropout": 0.0}
+    settings |= {"rows_learning_rate": None if options is None else 3e-3, "seed": seed}
+    trained = model.train(
+        current, folder / "data", folder / "adapter", callbacks=[budget], **settings, **ENDLESS
+    )
+    return {"cpu_seconds": spent + budget.spent, "pairs": 2 * trained.steps}
 
 
-def prepare(work, listings, prose):
-    """Hold out a tenth of the source files, from the tokenizers as well as from the models."""
-    work.mkdir(parents=True, exist_ok=True)
-    records = [json.loads(line) for line in listings.read_text().splitlines()]
-    rng = random.Random(0)
-    files = sorted({record["source_file"] for record in records})
-    held_out_files = set(rng.sample(files, len(files) // 10))
-    training = {r["asm"]: None for r in records if r["source_file"] not in held_out_files}
-    write_texts(work / "train.jsonl", training)
-
-    rng.shuffle(records)
-    held_out = {}
-    for record in records:
-        wanted = record["source_file"] in held_out_files and record["asm"] not in training
-        full = sum(map(len, held_out.values())) >= HELD_OUT_BYTES
-        if wanted and not full and 300 <= len(record["asm"]) <= 1500:
-            held_out.setdefault(record["source_file"], record["asm"])
-    write_texts(work / "assembly.jsonl", held_out.values())
-
-    paragraphs = [" ".join(text.split()) for text in prose.read_text().split("\n\n")]
-    long_enough = [text for text in paragraphs if 1000 <= len(text) <= PASSAGE_LENGTH]
-    write_texts(work / "prose.jsonl", rng.sample(long_enough, PROSE_PASSAGES))
-
-    corpus, options = [work / "train.jsonl"], {"new_tokens": NEW_TOKENS, "domain": "asm"}
-    vocab.extend(MODEL, corpus, work / "extended", overwrite=True, **options)
-    vocab.extend(MODEL, corpus, work / "keep-digits", keep_digits=True, overwrite=True, **options)
+def loss(work, folder):
+    tokenmill.sft(work / "held-out.jsonl", folder / "adapter", folder / "held-out", **ROWS)
+    documents = list(tokenmill.open_dataset(folder / "held-out").documents())
+    prompt = sum(int((~document.loss_mask).sum()) for document in documents) / len(documents)
+    scored = model.evaluate(folder / "adapter", folder / "held-out", split="train", batch_size=2)
+    return {"prompt_tokens": prompt, "nats_an_answer": scored.loss_per_document}
 
 
-def generation_speed(trained, work):
-    """Bytes a CPU second when continuing the first half of held-out listings, one at a time."""
-    texts = [json.loads(line)["text"] for line in (work / "assembly.jsonl").open()][:4]
-    prompts = [text[: text.index("\n", len(text) // 2) + 1] for text in texts]
-    generator = Generator(trained)
-    started = time.process_time()
-    done = [generator.complete([prompt], max_new_tokens=48)[0] for prompt in prompts]
+def score(work, folder):
+    tasks, answers, started = work / "tasks.jsonl", folder / "answers.jsonl", time.process_time()
+    asm.decompile(folder / "adapter", tasks, answers, max_new_tokens=160, batch_size=20)
     seconds = time.process_time() - started
-    return {
-        "generated_bytes_a_second": sum(len(c.text.encode()) for c in done) / seconds,
-        "generated_tokens_a_second": sum(c.tokens for c in done) / seconds,
-        "sample": done[0].text,
-    }
+    scores = asm.score(tasks, answers, output=folder / "results.jsonl", workers=1, overwrite=True)
+    return {"decompile_seconds": seconds, "scores": msgspec.to_builtins(scores)}
 
 
-def measure(trained, work):
-    texts = ("assembly", "prose")
-    return {name: model.evaluate(trained, work / f"{name}.jsonl").bits_per_byte for name in texts}
+def arm(work, until, **settings):
+    folder = work / "arms" / "-".join(map(str, settings.values()))
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, stage in (("train", train), ("loss", loss), ("score", score)):
+        if not (path := folder / f"{name}.json").exists():
+            path.write_text(json.dumps(stage(work, folder, **(settings if stage is train else {}))))
+        print(folder.name, path.read_text(), flush=True)
+        if name == until:
+            break
 
 
-def arm(work, vocabulary, minutes, start, rows_first, learning_rate):
-    folder = work / f"arm-{vocabulary}-{start}-{rows_first}-{learning_rate}-{minutes}"
-    current, tokenizer = MODEL, MODEL
-    if vocabulary != "base":
-        current, tokenizer = folder / "resized", work / vocabulary
-        model.resize(MODEL, tokenizer, current, start=start, overwrite=True)
-    data = folder / "data"
-    tokenmill.pretrain([work / "train.jsonl"], tokenizer, data, seq_len=256, val=0, workers=1)
-    before = measure(current, work)
-
-    budgets = []
-    for seed, (tune, share) in enumerate([("rows", rows_first), ("lora", 1 - rows_first)]):
-        if not share:
-            continue
-        budgets.append(CpuBudget(60 * minutes * share, learning_rate))
-        adapter, merged = folder / tune, folder / f"{tune}-merged"
-        settings = {"batch_size": 1, "lora_dropout": 0.0, "save_every": 10**6}
-        settings |= {
-            "learning_rate": learning_rate,
-            "steps": 10**5,
-            "seed": seed,
-            "callbacks": budgets[-1:],
-            "overwrite": True,
-        }
-        model.train(current, data, adapter, tune=tune, **settings)
-        current = model.merge(adapter, merged, overwrite=True).output
-
-    steps = [ids for budget in budgets for ids in budget.step_ids]
-    seconds = sum(budget.spent for budget in budgets)
-    decoder = Tokenizer.load(tokenizer)
-    trained = [token for ids in steps for token in ids if token != decoder.eos_id]
-    result = {
-        "arm": folder.name,
-        "cpu_seconds": seconds,
-        "steps": len(steps),
-        "trained_tokens_a_second": len(trained) / seconds,
-        "trained_bytes_a_second": len(decoder.decode(trained).encode()) / seconds,
-        "bits_per_byte_before": before,
-        "bits_per_byte": measure(current, work),
-        **generation_speed(current, work),
-    }
-    (folder / "result.json").write_text(json.dumps(result, indent=1))
-    print(json.dumps(result, indent=1))
+def table(work):
+    pass
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
-    first, second = commands.add_parser("prepare"), commands.add_parser("arm")
-    for command, function in ((first, prepare), (second, arm)):
+    for function in (prepare, table, arm):
+        command = commands.add_parser(function.__name__)
         command.add_argument("work", type=Path)
         command.set_defaults(function=function)
-    first.add_argument("--listings", type=Path, required=True, help="from tokenmill asm build")
-    first.add_argument("--prose", type=Path, required=True)
-    second.add_argument("vocabulary", choices=["base", "extended", "keep-digits"])
-    second.add_argument("--minutes", type=float, default=10)
-    second.add_argument("--start", choices=["mean", "last"], default="mean")
-    second.add_argument("--rows-first", type=float, default=0, help="share of the time")
-    second.add_argument("--learning-rate", type=float, default=1e-3)
+    command.add_argument("vocabulary", choices=VOCABULARIES)
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--minutes", type=float, default=20)
+    command.add_argument("--distill-share", type=float, default=0.1, help="of the time")
+    command.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
+    command.add_argument("--until", choices=["train", "loss", "score"], default="score")
     arguments = vars(parser.parse_args())
     torch.set_num_threads(1)
     arguments.pop("function")(**arguments)

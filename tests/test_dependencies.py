@@ -97,7 +97,7 @@ def test_transformers_still_counts_gpus_and_recomputes_as_assumed(tmp_path):
     defaults = {
         name: p.default for name, p in inspect.signature(tokenmill.model.train).parameters.items()
     }
-    options = {"rows": 8, "validates": False, "save_every": 1, "gradient_checkpointing": True}
+    options = {"rows": 8, "save_every": 1, "options": {"gradient_checkpointing": True}}
     arguments = trainer_arguments(select(Recipe, defaults), tmp_path, **options)
     arguments._n_gpu = 3
     assert arguments.train_batch_size == 3 * defaults["batch_size"]

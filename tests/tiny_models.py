@@ -32,7 +32,7 @@ def make_tokenizer(folder, size, letters=LETTERS):
     return folder
 
 
-def make_network(rows=256, *, tied=True, family="llama", context=512, **options):
+def make_network(rows=256, *, tied=True, family="llama", context=512, settings=None, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         family,
@@ -47,6 +47,7 @@ def make_network(rows=256, *, tied=True, family="llama", context=512, **options)
         initializer_range=0.1,
         bos_token_id=0,
         eos_token_id=0,
+        **(settings or {}),
     )
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
@@ -73,3 +74,28 @@ def load(folder):
 def logits_of_every_token(network, tokens):
     with torch.no_grad():
         return network(input_ids=torch.arange(tokens)[None]).logits
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+
+
+def make_multimodal_model(folder):
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    text = {"vocab_size": 256, "num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Gemma3Config(
+        text_config=small | text,
+        vision_config=small | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(make_tokenizer(folder, 256))
+    return folder
+
+
+class Interrupt(transformers.TrainerCallback):
+    def __init__(self, step, error=KeyboardInterrupt):
+        self.step, self.error = step, error
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise self.error

@@ -6,8 +6,9 @@ import transformers
 from helpers import write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import load, make_model, make_network, make_tokenizer
+from tiny_models import load, make_dataset, make_model, make_network, make_tokenizer
 
+import tokenmill
 from tokenmill import model
 from tokenmill.core.errors import TokenmillError
 from tokenmill.model.evaluation import _windows
@@ -64,3 +65,26 @@ def test_an_adapter_scores_as_its_merge_and_better_than_its_base(tmp_path, base,
 def test_input_without_text_is_refused(tmp_path, base):
     with pytest.raises(TokenmillError, match="--field"):
         model.evaluate(base, write_jsonl(tmp_path / "other.jsonl", [{"body": "yam"}]))
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_a_dataset_is_scored_on_its_trained_tokens(tmp_path, base, batch_size):
+    pairs = [{"prompt": f"{n} * {n} =", "completion": f" {n * n}"} for n in range(12)]
+    tokenmill.sft(pairs, base, tmp_path, seq_len=32, pack="best-fit", val=0, workers=1)
+    network, nats, tokens = load(base), 0, 0
+    for ids, mask in tokenmill.open_dataset(tmp_path).documents():
+        ids, mask = torch.tensor([ids.tolist()]), torch.tensor([mask.tolist()])
+        nats += network(input_ids=ids, labels=ids.where(mask, -100)).loss.item() * int(mask.sum())
+        tokens += int(mask.sum())
+    done = model.evaluate(base, tmp_path, split="train", batch_size=batch_size)
+    assert (done.documents, done.tokens, done.bytes) == (12, tokens, tokens - 12)
+    assert (done.loss, done.loss_per_document) == pytest.approx((nats / tokens, nats / 12))
+
+
+def test_a_dataset_that_cannot_be_scored_is_refused(tmp_path, base, dataset):
+    with pytest.raises(TokenmillError, match="another tokenizer"):
+        model.evaluate(make_model(tmp_path / "other", 260), dataset)
+    with pytest.raises(TokenmillError, match="--field has no use"):
+        model.evaluate(base, dataset, field="text")
+    with pytest.raises(TokenmillError, match="--split train"):
+        model.evaluate(base, make_dataset(tmp_path / "data", base, val=0))

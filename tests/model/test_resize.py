@@ -37,13 +37,14 @@ def test_new_rows_are_the_mean_of_those_they_replace(tmp_path, tied, family):
     )
 
 
-def test_start_last_moves_only_input_rows(tmp_path):
-    base = make_model(tmp_path / "base", tied=False)
-    model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "out", start="last")
+@pytest.mark.parametrize(("start", "tied"), [("last", False), ("ends", True)])
+def test_input_rows_start_at_the_end_and_output_rows_at_the_beginning(tmp_path, start, tied):
+    base = make_model(tmp_path / "base", tied=tied)
+    model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "out", start=start)
     after, (a, i) = load(tmp_path / "out"), ids_of(base, "ai")
     inputs, head = after.model.embed_tokens.weight, after.lm_head.weight
     torch.testing.assert_close(inputs[258], 0.25 * inputs[a] + 0.75 * inputs[i])
-    torch.testing.assert_close(head[258], (head[a] + head[i]) / 2)
+    torch.testing.assert_close(head[258], 0.75 * head[a] + 0.25 * head[i])
 
 
 def test_rows_are_the_same_with_and_without_extension_json(tmp_path, base):
@@ -150,3 +151,11 @@ def test_declared_tokens_keep_their_rows_and_get_one_if_they_have_none(tmp_path,
     )
     assert len(after) == 260 and after[:rows].equal(before)
     assert rows > 256 or torch.allclose(after[256], before.mean(0))
+
+
+def test_sampling_settings_that_contradict_each_other_are_kept(tmp_path):
+    base = make_model(tmp_path / "base")
+    (base / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9}')
+    model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "out")
+    saved = load(tmp_path / "out").generation_config
+    assert (saved.temperature, saved.top_p, bool(saved.do_sample)) == (0.6, 0.9, False)

@@ -11,22 +11,22 @@ import torch
 import transformers
 from helpers import write_jsonl
 from safetensors.torch import load_file
-from tiny_models import load, make_dataset, make_model, make_tokenizer
+from tiny_models import (
+    EXPERTS,
+    Interrupt,
+    load,
+    make_dataset,
+    make_model,
+    make_multimodal_model,
+    make_tokenizer,
+)
 
 import tokenmill
 from tokenmill import model
 from tokenmill.core.errors import TokenmillError
+from tokenmill.model import memory
 
 STEADY = {"steps": 4, "learning_rate": 1e-2, "lora_dropout": 0.0}
-
-
-class Interrupt(transformers.TrainerCallback):
-    def __init__(self, step, error=KeyboardInterrupt):
-        self.step, self.error = step, error
-
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == self.step:
-            raise self.error
 
 
 def weights(folder):
@@ -136,7 +136,9 @@ def test_an_epoch_sees_every_row_once(tmp_path, base):
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, base, dataset):
+@pytest.mark.parametrize("make", [make_model, make_multimodal_model])
+def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, dataset, make):
+    base = make(tmp_path / "base")
     alone = model.train(base, dataset, tmp_path / "one", batch_size=4, **STEADY)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     launch += ["--local-addr=127.0.0.1", "-m", "tokenmill", "model", "train", base, dataset]
@@ -191,6 +193,10 @@ def test_a_run_that_diverges_stops_without_a_result(tmp_path, base, dataset):
         ({"rows": 200}, {}, "200 embedding rows for 256 tokens"),
         ({}, {"tune": "rows"}, "this model has none"),
         ({}, {"batch_size": 0}, "--batch-size must be at least 1"),
+        ({}, {"rows_learning_rate": 1e-2}, "on a model with new tokens"),
+        ({}, {"trainer_option": {"max_steps": 3}}, "use --steps"),
+        ({}, {"trainer_option": {"max_grad_nrom": 3}}, "Did you mean max_grad_norm"),
+        ({}, {"trainer_option": {"optim": "best"}}, "refuses a --trainer-option: best"),
         ({}, {"precision": "fp8"}, "--precision must be one of"),
     ],
 )
@@ -239,3 +245,73 @@ def test_a_trained_model_is_served_with_the_template_and_the_stop_that_it_learnt
         256,
         [0, 256],
     )
+
+
+class Watch(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model, optimizer, **_):
+        self.args, self.groups = args, [dict(group) for group in optimizer.param_groups]
+        self.recomputes = model.is_gradient_checkpointing
+
+
+def test_other_arguments_reach_the_trainer_and_decide_the_run(tmp_path, base, dataset):
+    def train(**given):
+        options = {"trainer_option": given, "callbacks": [watch], **STEADY}
+        return model.train(base, dataset, tmp_path / "out", **options)
+
+    watch = Watch()
+    first = train(lr_scheduler_type="constant", adam_beta2=0.9)
+    assert (watch.groups[0]["lr"], watch.groups[0]["betas"][1]) == (1e-2, 0.9)
+    assert train(adam_beta2=0.9, lr_scheduler_type="constant", run_name="again") == first
+    with pytest.raises(TokenmillError, match="--trainer-option was"):
+        train(adam_beta2=0.8)
+
+
+def test_new_rows_have_a_rate_of_their_own(tmp_path, base):
+    wide = model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "wide").output
+    data, rates = (
+        make_dataset(tmp_path / "data", wide),
+        {"learning_rate": 1e-4, "rows_learning_rate": 0.1},
+    )
+    model.train(wide, data, tmp_path / "out", steps=1, batch_size=32, **rates)
+    # Adam's first step moves each weight by the rate.
+    trained = weights(tmp_path / "out")
+    [rows] = [
+        value for name, value in trained.items() if "embed_tokens.token_adapter.trainable" in name
+    ]
+    assert (rows - load(wide).lm_head.weight[256:]).abs().max().item() == pytest.approx(
+        0.1, rel=0.01
+    )
+    largest = max(value.abs().max().item() for name, value in trained.items() if "lora_B" in name)
+    assert largest == pytest.approx(1e-4, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "on"),
+    [(2**30, {}, False), (2**19, {}, True), (2**19, {"gradient_checkpointing": False}, False)],
+)
+def test_a_step_that_would_not_fit_is_recomputed(
+    tmp_path, base, dataset, monkeypatch, available, options, on
+):
+    monkeypatch.setattr(memory, "device_bytes", lambda device: available)
+    model.train(
+        base,
+        dataset,
+        tmp_path,
+        steps=1,
+        val_rows=0,
+        trainer_option=options,
+        callbacks=[watch := Watch()],
+    )
+    assert watch.recomputes == on
+
+
+@pytest.mark.parametrize("kind", ["experts", "multimodal"])
+def test_mixtures_and_multimodal_models_train_their_language_model(tmp_path, dataset, kind):
+    if kind == "experts":
+        base = make_model(tmp_path / "base", family="qwen3_moe", settings=EXPERTS)
+    else:
+        base = make_multimodal_model(tmp_path / "base")
+    done = model.train(base, dataset, tmp_path / "out", steps=2, learning_rate=1e-2, batch_size=32)
+    assert done.val_loss < done.val_loss_before
+    assert all(each.any() for each in weights(tmp_path / "out").values())  # None was left unused.
+    assert model.evaluate(done.output, dataset).loss == pytest.approx(done.val_loss, abs=1e-4)

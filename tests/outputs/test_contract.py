@@ -129,6 +129,13 @@ WRITERS = {
         lambda out, n, **o: model.resize(BASE, "wider", out, start=["mean", "last"][n], **o),
         BASE,
     ),
+    "model distill": Writer(
+        lambda out, n, **o: model.distill(
+            "resized", TEXT, out, steps=1, seed=n, read_only=True, **o
+        ),
+        TEXT,
+        finishes=True,
+    ),
     "model train": Writer(
         lambda out, n, **o: model.train(
             BASE, "model-dataset", out, steps=1, seed=n, val_rows=0, **o
@@ -170,6 +177,7 @@ def inputs(tmp_path_factory):
     vocab.extend(
         folder / BASE, folder / TEXT, folder / "wider", new_tokens=3, check_transformers=False
     )
+    model.resize(folder / BASE, folder / "wider", folder / "resized")
     for number in range(3):
         vocab.train(
             folder / TEXT,

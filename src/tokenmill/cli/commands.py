@@ -28,6 +28,7 @@ COMMANDS = {
     "asm build": ("asm.corpus.build:build", "Compile and disassemble a folder of C."),
     "asm lines": ("asm.corpus.lines:lines", "Write one instruction a line."),
     "model resize": ("model.resizing:resize", "Give a model rows for a tokenizer's new tokens."),
+    "model distill": ("model.distillation:distill", "Teach a model to read its new tokens."),
     "model train": ("model.training:train", "Train a model on a dataset."),
     "model merge": ("model.merging:merge", "Fold an adapter into its base."),
     "model eval": ("model.evaluation:evaluate", "Measure the loss on a text or a dataset."),

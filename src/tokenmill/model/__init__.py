@@ -4,6 +4,7 @@ Importing this package needs no torch; calling its functions needs the `train` e
 """
 
 from tokenmill.model.batches import Collator, TorchDataset
+from tokenmill.model.distillation import distill
 from tokenmill.model.evaluation import evaluate
 from tokenmill.model.merging import merge
 from tokenmill.model.resizing import resize
@@ -11,4 +12,4 @@ from tokenmill.model.training import train
 
 eval = evaluate
 
-__all__ = ["Collator", "TorchDataset", "eval", "evaluate", "merge", "resize", "train"]
+__all__ = ["Collator", "TorchDataset", "distill", "eval", "evaluate", "merge", "resize", "train"]

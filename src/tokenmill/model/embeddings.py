@@ -1,13 +1,17 @@
 """Give a model embedding rows for the tokens that a tokenizer adds to its own."""
 
 import json
-from typing import Any, Literal
+from collections.abc import Callable
+from functools import cache
+from typing import Any, AnyStr, Literal
+
+import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import EXTENSION_FILE
 
-Start = Literal["mean", "last"]
+Start = Literal["mean", "last", "ends"]
 
 # Kept in config.json, so that every later stage of training knows which rows are new.
 _FIRST_NEW_ROW = "tokenmill_first_new_row"
@@ -74,6 +78,9 @@ def add_rows(network: Any, base: Tokenizer, extended: Tokenizer, start: Start = 
         base, extended
     )
     grow(network, extended.vocab_size)
+    if start == "ends" and is_tied(network):
+        require_untiable(network)
+        untie(network)
     inputs, head = network.get_input_embeddings().weight, network.get_output_embeddings()
     outputs = [None if is_tied(network) else head.weight, getattr(head, "bias", None)]
     with torch.no_grad():
@@ -81,9 +88,9 @@ def add_rows(network: Any, base: Tokenizer, extended: Tokenizer, start: Start = 
             for matrix in (inputs, *(matrix for matrix in outputs if matrix is not None)):
                 replaced = (matrix[parts] if parts else matrix[:known]).float()
                 row = replaced.mean(0)
-                # What follows a token depends most on how it ends.
-                if start == "last" and matrix is inputs and parts:
-                    row = (row + replaced[-1]) / 2
+                # What follows a token depends on how it ends; whether it comes, on how it begins.
+                if start != "mean" and parts:
+                    row = (row + replaced[-1 if matrix is inputs else 0]) / 2
                 matrix[token] = row
     if not hasattr(network.config, _FIRST_NEW_ROW):
         setattr(network.config, _FIRST_NEW_ROW, known)
@@ -92,6 +99,19 @@ def add_rows(network: Any, base: Tokenizer, extended: Tokenizer, start: Start = 
 def grow(network: Any, rows: int) -> None:
     if rows > network.get_input_embeddings().weight.shape[0]:
         network.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def must_stay_tied(network: Any) -> bool:
+    """Where an architecture is tied by default, as Gemma is, servers may read no separate head."""
+    return bool(getattr(type(network.config.get_text_config())(), "tie_word_embeddings", False))
+
+
+def require_untiable(network: Any) -> None:
+    if must_stay_tied(network):
+        raise TokenmillError(
+            f"--start ends unties the head, and servers expect a {network.config.model_type} "
+            "model's to be tied. Use --start last or --start mean."
+        )
 
 
 def untie(network: Any) -> None:
@@ -105,6 +125,27 @@ def untie(network: Any) -> None:
 
 def _extension(tokenizer: Tokenizer) -> dict[str, Any]:
     return dict(json.loads(tokenizer.files.get(EXTENSION_FILE, b"{}")))
+
+
+def old_spellings(tokenizer: Tokenizer, new: range) -> list[list[int]]:
+    """For each of the `new` ids, the older ones that spell it. The base need not be at hand."""
+    recorded = {t["id"]: t["base_ids"] for t in _extension(tokenizer).get("new_tokens", [])}
+
+    @cache
+    def by_bytes() -> dict[bytes, int]:
+        spelled = tokenizer.spelling.spell(np.arange(new.start, dtype=np.uint32))
+        return {text: token for token, text in enumerate(spelled)}
+
+    def spell(token: int) -> list[int]:
+        if token < new.start:
+            return [token]
+        if recorded.get(token):
+            return [old for part in recorded[token] for old in spell(part)]
+        return _longest_tokens(
+            tokenizer.spelling.joined(np.array([token], np.uint32)), by_bytes().get
+        )
+
+    return list(map(spell, new))
 
 
 def _replaced_ids(base: Tokenizer, extended: Tokenizer) -> dict[int, list[int]]:
@@ -126,18 +167,18 @@ def _spell(base: Tokenizer, extended: Tokenizer, token: int) -> list[int]:
     lead = base.encode("\n")
     text = extended.decode([*lead, token]).removeprefix(extended.decode(lead))
     if not text or "\ufffd" in text:
-        return _longest_tokens(base, extended.id_to_token(token) or "")
+        return _longest_tokens(extended.id_to_token(token) or "", base.token_to_id)
     ids = base.encode("\n" + text)
     return ids[len(lead) :] if ids[: len(lead)] == lead else base.encode(text)
 
 
-def _longest_tokens(base: Tokenizer, spelling: str) -> list[int]:
-    """Part of a character has no text, but it has a spelling in the vocabulary's own alphabet."""
+def _longest_tokens(spelling: AnyStr, id_of: Callable[[AnyStr], int | None]) -> list[int]:
+    """Cut a spelling into the longest known tokens, which works for part of a character too."""
     ids = []
     while spelling:
         ends = range(len(spelling), 0, -1)
-        end = next((end for end in ends if base.token_to_id(spelling[:end]) is not None), 1)
-        if (part := base.token_to_id(spelling[:end])) is not None:
+        end = next((end for end in ends if id_of(spelling[:end]) is not None), 1)
+        if (part := id_of(spelling[:end])) is not None:
             ids.append(part)
         spelling = spelling[end:]
     return ids

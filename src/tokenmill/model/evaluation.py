@@ -104,7 +104,7 @@ def evaluate(
         texts = list(islice(corpus.texts(fields=("text", "content", "asm")), limit))
         network, tokenizer = load_for_inference(model, precision)
         width = min(seq_len, loading.context_length(network) or seq_len)
-        scored = _of_texts(texts, tokenizer, _start_ids(tokenizer, model), width)
+        scored = _of_texts(texts, tokenizer, loading.start_ids(tokenizer, model), width)
         rejected = corpus.counts.rejected
     tokens = sum(int(piece.scored.sum()) for piece in scored.pieces)
     if not tokens or not scored.bytes:
@@ -186,18 +186,6 @@ def _of_texts(texts: list[str], tokenizer: Tokenizer, start: list[int], width: i
         for window, count in _windows([*start, *ids], len(start), width)
     ]
     return _Scored(pieces, len(texts), sum(len(text.encode()) for text in texts))
-
-
-def _start_ids(tokenizer: Tokenizer, model: str | Path) -> list[int]:
-    if tokenizer.prefix_ids:
-        return list(tokenizer.prefix_ids)
-    for token in (tokenizer.bos_id, tokenizer.eos_id):
-        if token is not None:
-            return [token]
-    raise TokenmillError(
-        f"The tokenizer of {model} has no token to start a text with. "
-        "Set bos_token or eos_token in its tokenizer_config.json."
-    )
 
 
 def _windows(ids: list[int], given: int, width: int) -> Iterator[tuple[list[int], int]]:

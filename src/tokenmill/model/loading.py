@@ -194,3 +194,16 @@ def weights_version(model: str | Path) -> str:
     patterns = ("config.json", *_WEIGHTS)
     paths = (path for pattern in patterns for path in sorted(Path(model).glob(pattern)))
     return checksum(block for path in paths for block in read_blocks(path))
+
+
+def start_ids(tokenizer: Tokenizer, model: str | Path) -> list[int]:
+    """What to put before a text, so that its first token is read and scored like the others."""
+    if tokenizer.prefix_ids:
+        return list(tokenizer.prefix_ids)
+    for token in (tokenizer.bos_id, tokenizer.eos_id):
+        if token is not None:
+            return [token]
+    raise TokenmillError(
+        f"The tokenizer of {model} has no token to start a text with. "
+        "Set bos_token or eos_token in its tokenizer_config.json."
+    )

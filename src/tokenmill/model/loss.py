@@ -48,15 +48,15 @@ class Loss:
 
     def summed(self, labels: Any, **inputs: Any) -> tuple[Any, Any]:
         """The loss in nats, summed over the labels, and the model's output."""
-        scored = labels[:, 1:] != NO_LABEL
+        scored = (labels[:, 1:] != NO_LABEL).nonzero(as_tuple=True)
         targets = labels[:, 1:][scored]
         if self._in_chunks is not False:
-            hidden, output = self._hidden_states(inputs)
+            hidden, output = self.hidden_states(inputs)
             if self._in_chunks:
-                return self.of_hidden_states(hidden[:, :-1][scored], targets), output
+                return self.of_hidden_states(hidden[scored], targets), output
             log.info("This model's head needs all logits at once, which takes more memory.")
         output = self._forward(**inputs)
-        return self._cross_entropy(output.logits[:, :-1][scored], targets), output
+        return self._cross_entropy(output.logits[scored], targets), output
 
     def of_hidden_states(
         self, hidden: Any, targets: Any, head: Callable[[Any], Any] | None = None
@@ -65,7 +65,7 @@ class Loss:
         head = head or self._head()
 
         def of_chunk(states: Any, labels: Any) -> Any:
-            return self._cross_entropy(self._finish(head(states)), labels)
+            return self._cross_entropy(self.finish(head(states)), labels)
 
         size = max(LOGITS_A_CHUNK // self._config.vocab_size, 1)
         *others, last = zip(hidden.split(size), targets.split(size), strict=True)
@@ -80,8 +80,8 @@ class Loss:
             return rows.get_base_layer()  # PEFT would copy the whole matrix for rows not in use.
         return head
 
-    def _hidden_states(self, inputs: dict[str, Any]) -> tuple[Any, Any]:
-        """What the head is given. The first call finds out whether `_finish` fits this model."""
+    def hidden_states(self, inputs: dict[str, Any]) -> tuple[Any, Any]:
+        """What the head is given. The first call finds out whether `finish` fits this model."""
         head, seen = self._network.get_output_embeddings(), {}
 
         def one_position(states: Any) -> Any:
@@ -92,10 +92,10 @@ class Loss:
         with _forward_replaced(head, one_position):
             output = self._forward(**inputs)
         if self._in_chunks is None:
-            self._in_chunks = bool(seen) and _alike(self._finish(seen["raw"]), output.logits)
+            self._in_chunks = bool(seen) and _alike(self.finish(seen["raw"]), output.logits)
         return seen.get("hidden"), output
 
-    def _finish(self, logits: Any) -> Any:
+    def finish(self, logits: Any) -> Any:
         """What Cohere, Granite and Gemma do after their heads."""
         if scale := getattr(self._config, "logit_scale", None):
             logits = logits * scale

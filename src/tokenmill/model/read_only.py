@@ -48,7 +48,7 @@ def silence(network: Any, tokens: list[int]) -> None:
     if not tokens:
         return
     if embeddings.is_tied(network):
-        if type(network.config.get_text_config())().tie_word_embeddings:
+        if embeddings.must_stay_tied(network):
             warn(
                 f"Servers expect a {network.config.model_type} model's head to be tied, so only "
                 f"`suppress_tokens` keeps it from writing its {len(tokens):,} read-only tokens. "

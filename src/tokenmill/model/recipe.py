@@ -42,7 +42,13 @@ _OUR_FLAGS = {
     "save_steps": "--save-every",
     **{name: flag_of(name) for name in ("learning_rate", "weight_decay", "seed")},
 }
-_FIXED = ("remove_unused_columns", "label_names", "prediction_loss_only", "label_smoothing_factor")
+_FIXED = (
+    "remove_unused_columns",
+    "label_names",
+    "prediction_loss_only",
+    "label_smoothing_factor",
+    "eval_strategy",
+)
 # These only watch a run or change its speed, so they may change when it resumes.
 _NOT_IN_THE_RESULT = (
     *("report_to", "run_name", "project", "log", "disable_tqdm", "save_total_limit"),
@@ -50,13 +56,12 @@ _NOT_IN_THE_RESULT = (
 )
 
 
-class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The parameters of `train` that a resumed run must not change.
+class Schedule(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The steps of a run, which must not change when it resumes.
 
-    Those with a default are left out while they have it, so that an earlier release's run resumes.
+    A field with a default is left out while it has it, so that an earlier release's run resumes.
     """
 
-    tune: Tune
     epochs: float
     steps: int | None
     batch_size: int
@@ -64,22 +69,31 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     learning_rate: float
     warmup: float
     weight_decay: float
+    precision: str
+    seed: int
+    trainer_option: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name, None)) is not None:
+                require_range(flag_of(name), value, least, most)
+
+
+class Recipe(Schedule, frozen=True, kw_only=True):
+    """The parameters of `train` that a resumed run must not change."""
+
+    tune: Tune
     lora_rank: int
     lora_alpha: float
     lora_dropout: float
-    precision: str
     val_rows: int
-    seed: int
     rows_learning_rate: float | None = None
     new_tokens: NewTokens = "auto"
-    trainer_option: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         require_choice("--tune", self.tune, get_args(Tune))
         require_choice("--new-tokens", self.new_tokens, get_args(NewTokens))
-        for name, (least, most) in _RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                require_range(flag_of(name), value, least, most)
+        super().__post_init__()
 
 
 def deciding_options(options: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -114,11 +128,10 @@ def process_count() -> int:
 
 
 def trainer_arguments(
-    recipe: Recipe,
+    recipe: Schedule,
     checkpoints: Path,
     *,
     rows: int,
-    validates: bool,
     save_every: int,
     options: Mapping[str, Any],
 ) -> Any:
@@ -147,7 +160,7 @@ def trainer_arguments(
         "remove_unused_columns": False,
         "label_names": ["labels"],
         "prediction_loss_only": True,
-        "eval_strategy": "steps" if validates else "no",
+        "eval_strategy": "steps",
         "eval_steps": save_every,
         "save_steps": save_every,
         "save_total_limit": 2,

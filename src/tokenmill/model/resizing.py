@@ -45,7 +45,8 @@ def resize(
         tokenizer: An extension of the model's tokenizer, which the new model carries.
         output: The folder to write.
         start: With `mean`, a new row is the mean of the rows of the tokens that it replaces. `last`
-            then moves an input row, and a head that is tied to it, half way to the last of those.
+            moves an input row half way to the last of those, and an untied output row half way to
+            the first. `ends` is the same, but first unties a tied head.
         overwrite: Replace the output of a different run, once the new one is whole.
     """
     loading.require_training_libraries()

@@ -13,7 +13,7 @@ from tokenmill.core.errors import require_extra, require_range
 from tokenmill.core.progress import log
 from tokenmill.model import loading
 from tokenmill.model.loss_plot import plot_losses
-from tokenmill.model.recipe import Recipe, process_count, trainer_arguments
+from tokenmill.model.recipe import Schedule, process_count, trainer_arguments
 from tokenmill.runner.job import Job, is_first_process
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
@@ -36,10 +36,9 @@ class Run:
     def open(
         self,
         inputs: Sequence[Any],
-        recipe: Recipe,
+        schedule: Schedule,
         *,
         rows: int,
-        validates: bool,
         save_every: int,
         options: Mapping[str, Any],
     ) -> Iterator[None]:
@@ -49,10 +48,9 @@ class Run:
         with out.open(self._job, inputs) if is_first_process() else nullcontext():
             if process_count() > 1 or not out.finished:
                 self.arguments = trainer_arguments(
-                    recipe,
+                    schedule,
                     self._folder / "checkpoints",
                     rows=rows,
-                    validates=validates,
                     save_every=save_every,
                     options=options,
                 )
@@ -74,17 +72,35 @@ class Run:
         for name in ("checkpoints", _PLOT_FILE):
             self.out.show(name, folder / name)
 
-    def fit(self, network: Any, advice: str, callbacks: Sequence[Any], **parts: Any) -> None:
-        """Train to the end. `parts` go to the trainer, and `advice` says how to save memory."""
+    def fit(
+        self,
+        network: Any,
+        training: Any,
+        validation: Any,
+        collate: Any,
+        advice: str,
+        callbacks: Sequence[Any],
+        rows_learning_rate: float | None = None,
+    ) -> None:
+        """Train to the end. `advice` says how to save memory."""
+        from transformers import IntervalStrategy
         from transformers.trainer_callback import PrinterCallback
 
         from tokenmill.model.monitor import Monitor
         from tokenmill.model.trainer import RowsTrainer
 
         checkpoint, monitor = self._last_checkpoint(), Monitor(self._folder / _PLOT_FILE)
-        self.arguments.eval_on_start = parts.get("eval_dataset") is not None and not checkpoint
+        self.arguments.eval_on_start = len(validation) > 0 and not checkpoint
+        if not len(validation):
+            self.arguments.eval_strategy, self.arguments.do_eval = IntervalStrategy.NO, False
         self.trainer = RowsTrainer(
-            model=network, args=self.arguments, callbacks=[*callbacks, monitor], **parts
+            model=network,
+            args=self.arguments,
+            data_collator=collate,
+            train_dataset=training,
+            eval_dataset=validation if len(validation) else None,
+            callbacks=[*callbacks, monitor],
+            rows_learning_rate=rows_learning_rate,
         )
         self.trainer.remove_callback(PrinterCallback)
         if checkpoint and is_first_process():
@@ -102,12 +118,17 @@ class Run:
                 steps[json.loads(state.read_bytes())["global_step"]] = state.parent
         return steps[max(steps)] if steps else None
 
-    def logged(self, name: str) -> list[float]:
+    def _logged(self, name: str) -> list[float]:
         return [entry[name] for entry in self.trainer.state.log_history if name in entry]
+
+    def val_losses(self) -> tuple[float | None, float | None]:
+        """The first and the last."""
+        losses = self._logged("eval_loss")
+        return (losses[0], losses[-1]) if losses else (None, None)
 
     def final_loss(self) -> float:
         """The mean of the last tenth."""
-        losses = self.logged("loss")
+        losses = self._logged("loss")
         last_tenth = losses[len(losses) * 9 // 10 :]
         return sum(last_tenth) / len(last_tenth)
 

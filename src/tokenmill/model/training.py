@@ -150,14 +150,8 @@ def train(
     tokenizer = _tokenizer_to_serve(model, training.rows)
     job = Job.of("model train", recipe, _Sources.of(model, training.rows))
     run = Run(output, job, tokenizer, overwrite)
-    with run.open(
-        local_paths(model, dataset),
-        recipe,
-        rows=len(training),
-        validates=len(validation) > 0,
-        save_every=save_every,
-        options=options,
-    ):
+    inputs = local_paths(model, dataset)
+    with run.open(inputs, recipe, rows=len(training), save_every=save_every, options=options):
         if run.out.finished:
             return msgspec.convert(run.out.finished.result | {"output": str(output)}, Trained)
         if not len(validation):
@@ -166,17 +160,11 @@ def train(
         network, new_rows, notes = _load_trainable(model, splits, recipe, run.arguments.bf16)
         _look_before_training(network, run.arguments, training.rows.seq_len, options)
         caches = getattr(network.config, "use_cache", True)
-        run.fit(
-            network,
-            "Pass --gradient-checkpointing, or lower --batch-size and raise --accumulate.",
-            [*callbacks, notes.in_checkpoints()],
-            data_collator=Collator(),
-            train_dataset=training,
-            eval_dataset=validation if len(validation) else None,
-            rows_learning_rate=rows_learning_rate,
-        )
+        advice = "Pass --gradient-checkpointing, or lower --batch-size and raise --accumulate."
+        callbacks = [*callbacks, notes.in_checkpoints()]
+        run.fit(network, training, validation, Collator(), advice, callbacks, rows_learning_rate)
         network.config.use_cache = caches  # Trainer turned it off, which would slow generation.
-        val_losses = run.logged("eval_loss")
+        val_loss_before, val_loss = run.val_losses()
         trained = Trained(
             output=str(output),
             tune=tune,
@@ -186,8 +174,8 @@ def train(
             steps=run.trainer.state.global_step,
             resumed_from_step=run.first_step,
             train_loss=run.final_loss(),
-            val_loss_before=val_losses[0] if val_losses else None,
-            val_loss=val_losses[-1] if val_losses else None,
+            val_loss_before=val_loss_before,
+            val_loss=val_loss,
             seconds=run.seconds,
             read_only_tokens=len(notes.read_only),
         )
@@ -215,7 +203,7 @@ def _load_trainable(
             "--rows-learning-rate is for --tune lora on a model with new tokens. "
             "Use --learning-rate alone."
         )
-    notes.listing = getattr(splits[0].manifest, "listing", None) or notes.listing
+    notes.listing = splits[0].manifest.listing or notes.listing
     ordinary = read_only.ordinary_new_tokens(new_rows, tokenizer)
     auto = recipe.new_tokens == "auto"
     notes.read_only = read_only.choose(ordinary, splits, notes.read_only) if auto else []

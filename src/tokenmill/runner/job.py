@@ -24,6 +24,7 @@ REVISIONS = {
     "asm build": 2,
     "decompile run": 1,
     "model train": 0,
+    "model distill": 0,
 }
 
 
