@@ -14,15 +14,15 @@ from tokenmill.core.options import flag_of
 # Raise a command's number whenever a change gives other output for the same input and options.
 # Its earlier outputs then no longer count as finished, and no earlier shard is reused.
 REVISIONS = {
-    "pretrain": 2,
-    "sft": 2,
+    "pretrain": 3,
+    "sft": 3,
     "preference": 0,
     "split": 2,
     "repack": 1,
-    "mix": 2,
+    "mix": 3,
     "export": 2,
-    "asm build": 2,
-    "decompile run": 1,
+    "asm build": 3,
+    "decompile run": 2,
     "model train": 0,
     "model distill": 0,
 }
