@@ -125,6 +125,11 @@ WRITERS = {
         "asm.jsonl",
         "file",
     ),
+    "asm held-out": Writer(
+        lambda out, n, **o: asm.held_out(f"records-{n}.jsonl", "pairs", out, **o),
+        "records-0.jsonl",
+        "file",
+    ),
     "model resize": Writer(
         lambda out, n, **o: model.resize(BASE, "wider", out, start=["mean", "last"][n], **o),
         BASE,
@@ -174,6 +179,10 @@ def test_no_command_is_left_out():
 def inputs(tmp_path_factory):
     folder = shutil.copytree(cases.STORED, tmp_path_factory.mktemp("contract") / "inputs")
     (folder / "tasks.jsonl").write_text(json.dumps({**TASK, "asm": "ret"}))
+    pairs = [json.dumps({"source_file": f"{n}.c", "asm": "ret", "c": f"c{n};"}) for n in range(20)]
+    for number in range(2):
+        (folder / f"records-{number}.jsonl").write_text("\n".join(pairs[10 * number :]))
+    tokenmill.sft(folder / "records-0.jsonl", folder / TOKENIZER, folder / "pairs", val=0.5, **ONE)
     vocab.extend(
         folder / BASE, folder / TEXT, folder / "wider", new_tokens=3, check_transformers=False
     )

@@ -27,11 +27,12 @@ COMMANDS = {
     "tokenizer compare": ("vocab.comparison:compare", "Put tokenizers side by side on a corpus."),
     "asm build": ("asm.corpus.build:build", "Compile and disassemble a folder of C."),
     "asm lines": ("asm.corpus.lines:lines", "Write one instruction a line."),
+    "asm held-out": ("asm.decompilation.held_out:held_out", "Select the records not trained on."),
     "model resize": ("model.resizing:resize", "Give a model rows for a tokenizer's new tokens."),
     "model distill": ("model.distillation:distill", "Teach a model to read its new tokens."),
     "model train": ("model.training:train", "Train a model on a dataset."),
     "model merge": ("model.merging:merge", "Fold an adapter into its base."),
     "model eval": ("model.evaluation:evaluate", "Measure the loss on a text or a dataset."),
     "decompile run": ("asm.decompilation.run:decompile", "Have a model decompile each function."),
-    "decompile score": ("asm.decompilation.score:score", "Compile and test each answer."),
+    "decompile score": ("asm.decompilation.score:score", "Test each answer, or compare its code."),
 }
