@@ -10,11 +10,13 @@ import argparse
 import multiprocessing
 import resource
 import time
+import weakref
 
 import torch
 import transformers
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tokenmill.model import memory
 from tokenmill.model.loss import Loss
@@ -74,6 +76,30 @@ def timed():
     )
 
 
+class Peak(TorchDispatchMode):
+    """The most bytes that are held at once by the tensors made within it."""
+
+    now = most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given, made = (
+            {
+                id(s): s
+                for s in (t.untyped_storage() for t in tree_leaves(each) if torch.is_tensor(t))
+            }
+            for each in ((args, kwargs), result)
+        )
+        for key in made.keys() - given.keys():
+            self.change(made[key].nbytes())
+            weakref.finalize(made[key], self.change, -made[key].nbytes())
+        return result
+
+    def change(self, size):
+        self.now += size
+        self.most = max(self.most, self.now)
+
+
 def make_fake(network):
     """Only the weights, and so all that is made from them. Labels stay real."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -100,13 +126,12 @@ def seven_billion():
             planned = memory.step_bytes(network, 4 * 2048)
             if recomputes := memory.is_tight(planned, 80 * 2**30):
                 network.gradient_checkpointing_enable({"use_reentrant": False})
-            ids, tracker = torch.ones(4, 2048, dtype=torch.int64), MemTracker()
-            tracker.track_external(network)
-            with tracker:
+            ids = torch.ones(4, 2048, dtype=torch.int64)
+            with Peak() as peak:
                 network(input_ids=ids, labels=ids, use_cache=False)["loss"].backward()
-        [peak] = tracker.get_tracker_snapshot("peak").values()
+        most = memory.step_bytes(network, 0) + peak.most
         print(f"{name}: {planned / 2**30:.0f} GiB planned, checkpointing {recomputes}, ", end="")
-        print(f"peak {peak['Total'] / 2**30:.0f} GiB")
+        print(f"peak {most / 2**30:.0f} GiB")
 
 
 if __name__ == "__main__":

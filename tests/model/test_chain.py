@@ -86,6 +86,7 @@ sys.modules.update(dict.fromkeys(["torch", "transformers", "peft", "accelerate"]
 from tokenmill import asm, model
 from tokenmill import TokenmillError
 calls = {model.resize: 3, model.train: 3, model.merge: 2, model.eval: 2, asm.decompile: 3}
+calls[model.distill] = 3
 for function, arguments in calls.items():
     try:
         function(*"abc"[:arguments])
@@ -93,4 +94,4 @@ for function, arguments in calls.items():
         print(error)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.count("pip install '.[train]'") == 5
+    assert printed.count("pip install '.[train]'") == 6

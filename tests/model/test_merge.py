@@ -6,7 +6,7 @@ import torch
 import transformers
 from tiny_models import load, logits_of_every_token, make_dataset, make_model, make_tokenizer
 
-from tokenmill import model
+from tokenmill import model, vocab
 from tokenmill.core.errors import TokenmillError
 
 QUICKLY = {"steps": 6, "learning_rate": 1e-2, "val_rows": 0}
@@ -120,3 +120,17 @@ def test_merge_in_16_bits_and_its_refusals(tmp_path, base, dataset):
         model.train(adapter, dataset, tmp_path / "out")
     with pytest.raises(TokenmillError, match="only 256 of the model's 260"):
         model.merge(adapter, tmp_path / "out", base=make_model(tmp_path / "other", 260))
+
+
+@pytest.mark.parametrize("portable", [True, False])
+def test_it_says_where_the_tokenizer_will_run(tmp_path, caplog, portable):
+    base = make_model(tmp_path / "base", family="qwen2")
+    text = [{"text": "mov    %rsp,%rbp\n" * 50}]
+    vocab.extend(base, text, tmp_path / "more", new_tokens=1, domain="asm", portable=portable)
+    wide = model.resize(base, tmp_path / "more", tmp_path / "wide").output
+    model.train(wide, make_dataset(tmp_path / "data", wide, val=0), tmp_path / "adapter", steps=1)
+    caplog.clear()
+    done = model.merge(tmp_path / "adapter", tmp_path / "merged")
+    assert done.serving.model_type == "qwen2" and "Same ids in vLLM" in done.describe()
+    assert (done.serving.llama_cpp.verdict == "no") == (not portable)
+    assert ("drops the gate" in caplog.text) == (not portable)

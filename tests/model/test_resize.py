@@ -73,7 +73,7 @@ def test_it_warns_exactly_where_auto_tokenizer_loses_the_new_tokens(tmp_path, ca
         transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out").encode(line) == ids
     )
     lost = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(line) != ids
-    assert ("AutoTokenizer rebuilds" in caplog.text) == lost
+    assert ("transformers and vLLM will not" in caplog.text) == lost
 
 
 def test_a_token_added_by_transformers_starts_from_its_text(tmp_path, base):

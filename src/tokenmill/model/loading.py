@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 
 from tokenmill.core.errors import TokenmillError, require_choice, require_extra
 from tokenmill.core.hashing import checksum, read_blocks
-from tokenmill.core.progress import warn
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import DEFINING_FILES, EXTENSION_FILE, stop_ids
+from tokenmill.tokenizer.files import DEFINING_FILES, stop_ids
+from tokenmill.vocab.serving import Serving, where_it_runs
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -166,20 +166,6 @@ def save_model(network: Any, tokenizer: Tokenizer, folder: Path, weights: Any = 
     with no_progress_bars():
         network.save_pretrained(folder, state_dict=weights)
     tokenizer.save(folder)
-    if EXTENSION_FILE in tokenizer.files and not is_adapter(folder):
-        _warn_if_rebuilt(folder, network.config.model_type)
-
-
-def _warn_if_rebuilt(folder: Path, model_type: str) -> None:
-    """For some types of model, transformers ignores the class that the tokenizer's files name."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    stock = type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-    if stock is not PreTrainedTokenizerFast:
-        warn(
-            f"For a {model_type} model, AutoTokenizer rebuilds the tokenizer as {stock.__name__}, "
-            "which may never use the new tokens. Load it with PreTrainedTokenizerFast instead."
-        )
 
 
 def model_output(path: str | Path, *, overwrite: bool, also: Sequence[str] = ()) -> Output:
@@ -207,3 +193,10 @@ def start_ids(tokenizer: Tokenizer, model: str | Path) -> list[int]:
         f"The tokenizer of {model} has no token to start a text with. "
         "Set bos_token or eos_token in its tokenizer_config.json."
     )
+
+
+def check_serving(folder: Path) -> Serving:
+    """Ask where a whole model's tokenizer will give the same ids, and warn of where it will not."""
+    serving = where_it_runs(folder)
+    serving.warn()
+    return serving

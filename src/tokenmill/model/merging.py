@@ -11,6 +11,7 @@ from tokenmill.model import embeddings, loading, read_only
 from tokenmill.model.notes import notes_of
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
+from tokenmill.vocab.serving import Serving
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -23,12 +24,14 @@ class Merged(msgspec.Struct):
     parameters: int
     rows: int
     dtype: str
+    serving: Serving | None = None
 
     def describe(self) -> str:
-        return (
+        wrote = (
             f"Wrote {self.output}: {self.parameters:,} parameters in {self.dtype}, "
             f"{self.rows:,} embedding rows, from the base {self.base}."
         )
+        return "\n".join([wrote, *(self.serving.lines() if self.serving else [])])
 
 
 def merge(
@@ -65,9 +68,10 @@ def merge(
     ) as out:
         network, tokenizer = _load_merged(adapter, base)
         loading.save_model(network.to(getattr(torch, dtype)), tokenizer, out.staged)
+        serving = loading.check_serving(out.staged)
         out.publish()
     row_count = network.get_input_embeddings().weight.shape[0]
-    return Merged(str(output), str(base), network.num_parameters(), row_count, dtype)
+    return Merged(str(output), str(base), network.num_parameters(), row_count, dtype, serving)
 
 
 def load_for_inference(model: str | Path, precision: str) -> tuple[Any, Tokenizer]:

@@ -60,6 +60,7 @@ def resize(
         rows_before = network.get_input_embeddings().weight.shape[0]
         embeddings.add_rows(network, base, extended, start)
         loading.save_model(network, extended, out.staged)
+        loading.check_serving(out.staged)
         out.publish()
     return Resized(
         output=str(output),

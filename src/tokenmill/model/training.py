@@ -252,6 +252,8 @@ def _save(run: Run, network: Any, tokenizer: Tokenizer, notes: Notes, trained: T
         else:
             notes.write(run.out.staged)
         loading.save_model(network, tokenizer, run.out.staged, weights)
+        if trained.tune == "full" and trained.new_rows:
+            loading.check_serving(run.out.staged)
         run.publish(trained)
     trainer.accelerator.wait_for_everyone()
 
