@@ -47,7 +47,8 @@ def choose_added_tokens(
             "The base puts a space before each stretch of text, and so after every added token. "
             "Extend it without --portable, --domain and --line-pattern."
         )
-    plain, fixed = [], [token.encode() for token in special]
+    plain: list[bytes] = []
+    fixed = [token.encode() for token in special]
     for token in base.spec["added_tokens"]:
         is_plain = not any(token.get(f) for f in ("special", "normalized", "lstrip", "rstrip"))
         (plain if is_plain else fixed).append(token["content"].encode())

@@ -29,7 +29,7 @@ class _Cut:
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
-        self._ends = np.flatnonzero(lines.text == END)
+        self._ends = np.flatnonzero(lines.text == END).astype(np.int32)
         self._starts = np.append(0, self._ends[:-1] + 1)
         size = len(lines.text)
         # The length of the longest token that matches at each byte.
@@ -83,7 +83,8 @@ class _Cut:
         return float((uses * (instead - self._rest[places])).sum()), float(uses.sum())
 
     def _without_token(self, places: Places) -> Places:
-        return self._rest[places + 1] + self._opens[places]
+        tokens: Places = self._rest[places + 1] + self._opens[places]
+        return tokens
 
     def _with_token(self, places: Places, lengths: NDArray[np.int16] | int) -> Places:
         after = places + lengths
