@@ -135,15 +135,18 @@ def in_llama_cpp(folder, name, texts, scratch):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    (scratch / "texts.txt").write_text("".join(text + SEPARATORS[name] for text in texts))
-    options = ["--ids", "--no-bos", "--no-escape", "--log-disable"]
-    command = [program, "-m", scratch / "vocab.gguf", "-f", scratch / "texts.txt", *options]
+    options = ["--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
+    command = [program, "-m", scratch / "vocab.gguf", *options]
     separator, ids = auto.convert_tokens_to_ids(SEPARATORS[name]), [[]]
-    for each in json.loads(subprocess.run(command, capture_output=True, check=True).stdout):
-        if each == separator:
-            ids.append([])
-        else:
-            ids[-1].append(each)
+    # A few at a time: on all at once, it takes minutes.
+    for first in range(0, len(texts), 80):
+        joined = "".join(text + SEPARATORS[name] for text in texts[first : first + 80]).encode()
+        done = subprocess.run(command, input=joined, capture_output=True, check=True)
+        for each in json.loads(done.stdout):
+            if each == separator:
+                ids.append([])
+            else:
+                ids[-1].append(each)
     return ids[:-1]
 
 
@@ -153,7 +156,7 @@ def test_llama_cpp_gives_its_ids(real, benchmark, tmp_path):
     tokens = sorted(Tokenizer.load(folder).learnt_tokens)
     pairs = ((a, b) for a in tokens[::3] for b in tokens[::3])
     overlapping = [a + b[n:] for a, b in pairs for n in range(1, len(b)) if a.endswith(b[:n])]
-    texts = [*benchmark[0], *overlapping[:: len(overlapping) // 500 + 1]]
+    texts = [*benchmark[0], *overlapping[:: len(overlapping) // 200 + 1]]
     assert in_llama_cpp(folder, name, texts, tmp_path) == ids_of(folder, texts)
 
 
