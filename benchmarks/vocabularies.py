@@ -23,7 +23,7 @@ from tokenmill import asm, model, vocab
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEVELS = ["O0", "O2"]
 TRAINING_FUNCTIONS, HELD_OUT_FUNCTIONS = 1000, 150
-NEW_TOKENS = 500
+NEW_TOKENS, LONGEST_ANSWER = 500, 140
 VOCABULARIES = {"base": None, "lines": {}, "constants": {"keep_constants": True}}
 ROWS = {"seq_len": 2048, "pack": "none", "val": 0, "workers": 1}
 
@@ -75,7 +75,11 @@ def loss(work, folder):
 
 def score(work, folder):
     tasks, answers, started = work / "tasks.jsonl", folder / "answers.jsonl", time.process_time()
-    asm.decompile(folder / "adapter", tasks, answers, max_new_tokens=160, batch_size=20)
+    # Long prompts waste more on padding in a large batch.
+    size = 25 if folder.name.startswith("base") else 60
+    asm.decompile(
+        folder / "adapter", tasks, answers, max_new_tokens=LONGEST_ANSWER, batch_size=size
+    )
     seconds = time.process_time() - started
     scores = asm.score(tasks, answers, output=folder / "results.jsonl", workers=1, overwrite=True)
     return {"decompile_seconds": seconds, "scores": msgspec.to_builtins(scores)}
@@ -93,7 +97,22 @@ def arm(work, until, **settings):
 
 
 def table(work):
-    pass
+    print("| Vocabulary | Seed | Prompt tokens | Pairs trained | Nats an answer | Re-executable |")
+    for folder in sorted((work / "arms").iterdir()):
+        result = {}
+        for path in folder.glob("*.json"):
+            result |= json.loads(path.read_text())
+        if "scores" in result:
+            total = result["scores"]["total"]
+            low, high = total["executable_interval"]
+            cells = [
+                *folder.name.split("-")[:2],
+                f"{result['prompt_tokens']:.0f}",
+                result["pairs"],
+                f"{result['nats_an_answer']:.1f}",
+                f"{total['executable']} of {total['tasks']} ({low:.1%} to {high:.1%})",
+            ]
+            print("|", " | ".join(map(str, cells)), "|")
 
 
 def main():

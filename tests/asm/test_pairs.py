@@ -223,3 +223,11 @@ def test_a_cross_compiler_gets_its_own_objdump(tmp_path):
     assert record["c"].startswith("int func0(")
     with pytest.raises(TokenmillError, match=r"not x86-64\. Use --listing raw"):
         asm.build(tmp_path, tmp_path / "labelled.jsonl", listing="labelled", **options)
+
+
+def test_a_string_that_is_not_utf8_keeps_its_value(tmp_path):
+    for name, text in (("a", b'"caf\xe91"'), ("b", rb'"caf\3511"')):
+        (tmp_path / f"{name}.c").write_bytes(b"char *f(void) { return " + text + b"; }")
+    asm.build(tmp_path, tmp_path / "out.jsonl", opt=["O1"], listing="labelled", workers=1)
+    first, second = read_jsonl(tmp_path / "out.jsonl")
+    assert (first["c"], first["asm"]) == (second["c"], second["asm"])

@@ -134,3 +134,17 @@ def test_it_says_where_the_tokenizer_will_run(tmp_path, caplog, portable):
     assert done.serving.model_type == "qwen2" and "Same ids in vLLM" in done.describe()
     assert (done.serving.llama_cpp.verdict == "no") == (not portable)
     assert ("drops the gate" in caplog.text) == (not portable)
+
+
+@pytest.mark.parametrize("tune", ["lora", "rows"])
+def test_a_head_that_resize_untied_is_untied_on_the_first_base_too(tmp_path, base, tune):
+    wide, adapter = tmp_path / "wide", tmp_path / "adapter"
+    model.resize(base, make_tokenizer(tmp_path / "more", 260), wide, start="ends")
+    model.train(
+        wide, make_dataset(tmp_path / "data", wide), adapter, tune=tune, **QUICKLY | {"steps": 1}
+    )
+    merged = (
+        model.merge(adapter, tmp_path / f"on-{each.name}", base=each).output
+        for each in (wide, base)
+    )
+    torch.testing.assert_close(*(load(each).state_dict() for each in merged))

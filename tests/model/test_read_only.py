@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 from helpers import write_jsonl
-from tiny_models import load, make_dataset, make_model, make_tokenizer
+from tiny_models import Interrupt, load, make_dataset, make_model, make_tokenizer
 
 import tokenmill
 from tokenmill import model
@@ -62,7 +62,7 @@ def test_they_can_be_written_again_after_training_on_text_that_has_them(tmp_path
 
 def test_writable_keeps_them_in_the_softmax(tmp_path):
     wide, data = resized_with_pairs(tmp_path)
-    done = model.train(wide, data, tmp_path / "out", new_tokens="writable", **FAST)
+    done = model.train(wide, data, tmp_path / "out", keep_writable=True, **FAST)
     assert done.read_only_tokens == 0
     assert done.val_loss_before == pytest.approx(model.evaluate(wide, data).loss, abs=1e-3)
 
@@ -80,3 +80,13 @@ def test_a_head_that_servers_tie_stays_tied_with_a_warning(tmp_path, caplog):
     assert written.max() < 256 <= likeliest(load(merged)).min()
     [answer] = Generator(tmp_path / "adapter").complete(["12"], max_new_tokens=8)
     assert answer.text == tokenizer.decode(written[0, 2:].tolist())
+
+
+def test_a_run_resumes_with_them_and_its_checkpoints_know_them(tmp_path):
+    wide, data = resized_with_pairs(tmp_path, tied=False)
+    with pytest.raises(KeyboardInterrupt):
+        model.train(wide, data, tmp_path / "out", save_every=1, callbacks=[Interrupt(1)], **FAST)
+    early = model.merge(tmp_path / "out/checkpoints/checkpoint-1", tmp_path / "early").output
+    assert load(early).generation_config.suppress_tokens == NEW
+    done = model.train(wide, data, tmp_path / "out", **FAST)
+    assert (done.resumed_from_step, done.read_only_tokens) == (1, 8)

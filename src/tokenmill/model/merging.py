@@ -1,5 +1,6 @@
 """`model merge`: fold an adapter into its base."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -104,6 +105,8 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
     if tokenizer.vocab_size > original.vocab_size:
         embeddings.add_rows(network, original, tokenizer)
     with loading.explained(adapter):
+        if embeddings.is_tied(network) and _has_rows_for_the_head(adapter, network):
+            embeddings.untie(network)  # As `resize --start ends` had, after this base.
         embeddings.grow(network, _stored_rows(adapter, network))
         merged = PeftModel.from_pretrained(network, str(adapter)).merge_and_unload(safe_merge=True)
     # Saving keeps only one of two matrices that the configuration calls tied.
@@ -128,3 +131,10 @@ def _stored_rows(adapter: str | Path, network: Any) -> int:
         names = weights.keys()
         stored = (name for name in names if name.replace(".base_layer", "").endswith(suffix))
         return max((weights.get_slice(name).get_shape()[0] for name in stored), default=0)
+
+
+def _has_rows_for_the_head(adapter: str | Path, network: Any) -> bool:
+    config = json.loads(Path(adapter, loading.ADAPTER_CONFIG).read_bytes())
+    rows = config["peft_type"] == "TRAINABLE_TOKENS"
+    matrices = config.get("target_modules" if rows else "trainable_token_indices") or ()
+    return embeddings.name_of(network, network.get_output_embeddings()) in matrices

@@ -33,9 +33,14 @@ class Notes(msgspec.Struct):
         others = [i for i in settings.suppress_tokens or [] if i not in new]
         settings.suppress_tokens = [*others, *self.read_only] or None
 
-    def write(self, adapter: Path) -> None:
+    @classmethod
+    def read(cls, folder: Path) -> "Notes":
+        path = folder / loading.NOTES_FILE
+        return msgspec.json.decode(path.read_bytes(), type=cls) if path.exists() else cls()
+
+    def write(self, folder: Path) -> None:
         if self != Notes():
-            (adapter / loading.NOTES_FILE).write_bytes(msgspec.json.encode(self))
+            (folder / loading.NOTES_FILE).write_bytes(msgspec.json.encode(self))
 
     def in_checkpoints(self) -> Any:
         """A callback for `Trainer`, so that a checkpoint can be merged as an adapter is."""
@@ -57,8 +62,7 @@ def notes_of(model: str | Path) -> Notes:
     """
     with loading.explained(model):
         if loading.is_adapter(model):
-            path = Path(model, loading.NOTES_FILE)
-            return msgspec.json.decode(path.read_bytes(), type=Notes) if path.exists() else Notes()
+            return Notes.read(Path(model))
         from transformers import PreTrainedConfig
 
         return Notes(PreTrainedConfig.get_config_dict(str(model))[0].get(_LISTING))

@@ -1,6 +1,6 @@
 """Read-only tokens: new tokens that a model reads in its prompts, and never writes."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -8,8 +8,6 @@ from tokenmill.core.progress import warn
 from tokenmill.dataset.reader import Dataset
 from tokenmill.model import embeddings
 from tokenmill.tokenizer import Tokenizer
-
-NewTokens = Literal["auto", "writable"]
 
 
 def ordinary_new_tokens(new_rows: range, tokenizer: Tokenizer) -> list[int]:
@@ -49,11 +47,8 @@ def silence(network: Any, tokens: list[int]) -> None:
         return
     if embeddings.is_tied(network):
         if embeddings.must_stay_tied(network):
-            warn(
-                f"Servers expect a {network.config.model_type} model's head to be tied, so only "
-                f"`suppress_tokens` keeps it from writing its {len(tokens):,} read-only tokens. "
-                "Outside transformers, ban those ids of generation_config.json with `logit_bias`."
-            )
+            kind = network.config.model_type
+            warn_of_servers(f"Servers expect a {kind} model's head to be tied", tokens)
             return
         embeddings.untie(network)
     head = network.get_output_embeddings()
@@ -61,3 +56,11 @@ def silence(network: Any, tokens: list[int]) -> None:
         for matrix in (head.weight, getattr(head, "bias", None)):
             if matrix is not None:
                 matrix[tokens] = matrix[: min(tokens)].mean(0, dtype=torch.float32).to(matrix)
+
+
+def warn_of_servers(cause: str, tokens: list[int]) -> None:
+    warn(
+        f"{cause}, so only `suppress_tokens` in generation_config.json keeps the model from "
+        f"writing its {len(tokens):,} read-only tokens. Outside transformers, ban those ids with "
+        "`logit_bias`."
+    )

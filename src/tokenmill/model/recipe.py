@@ -17,7 +17,6 @@ from tokenmill.core.errors import TokenmillError, require_choice, require_range
 from tokenmill.core.options import flag_of
 from tokenmill.core.progress import warn
 from tokenmill.model import loading
-from tokenmill.model.read_only import NewTokens
 from tokenmill.model.tuning import Tune
 
 _POINTS_IN_PLOT = 200
@@ -88,11 +87,10 @@ class Recipe(Schedule, frozen=True, kw_only=True):
     lora_dropout: float
     val_rows: int
     rows_learning_rate: float | None = None
-    new_tokens: NewTokens = "auto"
+    keep_writable: bool = False
 
     def __post_init__(self) -> None:
         require_choice("--tune", self.tune, get_args(Tune))
-        require_choice("--new-tokens", self.new_tokens, get_args(NewTokens))
         super().__post_init__()
 
 

@@ -30,7 +30,7 @@ class Run:
         self.out: Output = loading.model_output(output, overwrite=overwrite, also=also)
         # A model card or a plot is not worth training again, and checkpoints fit only their run.
         self.out.incidental, self.out.shares_work = (_CARD_FILE, _PLOT_FILE), False
-        self._job, self._folder = job, self.out.kept / job.task_key(job.options)
+        self._job, self.folder = job, self.out.kept / job.task_key(job.options)
 
     @contextmanager
     def open(
@@ -49,7 +49,7 @@ class Run:
             if process_count() > 1 or not out.finished:
                 self.arguments = trainer_arguments(
                     schedule,
-                    self._folder / "checkpoints",
+                    self.folder / "checkpoints",
                     rows=rows,
                     save_every=save_every,
                     options=options,
@@ -63,7 +63,7 @@ class Run:
 
     def _prepare(self) -> None:
         """Make the run's own folder, and let its checkpoints and its plot be seen in the output."""
-        checkpoints, earlier, folder = self.out.root / "checkpoints", self.out.earlier, self._folder
+        checkpoints, earlier, folder = self.out.root / "checkpoints", self.out.earlier, self.folder
         folder.mkdir(parents=True, exist_ok=True)
         # Release 7f576cd kept the checkpoints of an unfinished run in the output itself.
         unfinished = earlier and earlier.job == self._job and earlier.result is None
@@ -89,7 +89,7 @@ class Run:
         from tokenmill.model.monitor import Monitor
         from tokenmill.model.trainer import RowsTrainer
 
-        checkpoint, monitor = self._last_checkpoint(), Monitor(self._folder / _PLOT_FILE)
+        checkpoint, monitor = self.last_checkpoint(), Monitor(self.folder / _PLOT_FILE)
         self.arguments.eval_on_start = len(validation) > 0 and not checkpoint
         if not len(validation):
             self.arguments.eval_strategy, self.arguments.do_eval = IntervalStrategy.NO, False
@@ -110,10 +110,10 @@ class Run:
         self.first_step: int = monitor.first_step
         self.seconds: float = result.metrics["train_runtime"]
 
-    def _last_checkpoint(self) -> Path | None:
+    def last_checkpoint(self) -> Path | None:
         """The newest whole one: `Trainer` writes its state last."""
         steps = {}
-        for state in self._folder.glob("checkpoints/checkpoint-*/trainer_state.json"):
+        for state in self.folder.glob("checkpoints/checkpoint-*/trainer_state.json"):
             with suppress(ValueError, KeyError):
                 steps[json.loads(state.read_bytes())["global_step"]] = state.parent
         return steps[max(steps)] if steps else None
@@ -145,6 +145,6 @@ class Run:
         }
         (out.staged / _HISTORY_FILE).write_text(json.dumps(record, indent=1))
         # TensorBoard writes among the checkpoints, which are about to go.
-        if (events := self._folder / "checkpoints" / _EVENTS).is_dir():
+        if (events := self.folder / "checkpoints" / _EVENTS).is_dir():
             shutil.copytree(events, out.staged / _EVENTS)
         out.publish(summary)

@@ -84,7 +84,7 @@ def train(
     accumulate: int = 1,
     learning_rate: float = 2e-4,
     rows_learning_rate: float | None = None,
-    new_tokens: read_only.NewTokens = "auto",
+    keep_writable: bool = False,
     warmup: float = 0.05,
     weight_decay: float = 0.01,
     lora_rank: int = 8,
@@ -118,8 +118,8 @@ def train(
         accumulate: Batches that make one step.
         learning_rate: The peak of a cosine schedule.
         rows_learning_rate: The peak for the new tokens' rows, with `lora`. Default: the same.
-        new_tokens: With `auto` they become read-only if only prompts hold them: they stay out of
-            the softmax, and the model never writes them.
+        keep_writable: Keep new tokens that only prompts hold in the softmax. By default they become
+            read-only, and the model never writes them.
         warmup: The share of steps before the peak.
         weight_decay: AdamW's weight decay.
         lora_rank: The rank of each update.
@@ -157,7 +157,7 @@ def train(
         if not len(validation):
             warn(f"{dataset} has no validation rows, so there will be no validation loss.")
         splits = [training.rows, validation.rows]
-        network, new_rows, notes = _load_trainable(model, splits, recipe, run.arguments.bf16)
+        network, new_rows, notes = _load_trainable(model, splits, recipe, run)
         _look_before_training(network, run.arguments, training.rows.seq_len, options)
         caches = getattr(network.config, "use_cache", True)
         advice = "Pass --gradient-checkpointing, or lower --batch-size and raise --accumulate."
@@ -184,7 +184,7 @@ def train(
 
 
 def _load_trainable(
-    model: str | Path, splits: list[Dataset], recipe: Recipe, bf16: bool
+    model: str | Path, splits: list[Dataset], recipe: Recipe, run: Run
 ) -> tuple[Any, range, Notes]:
     """The model as it is to be trained, the rows of its new tokens, and what it is to remember."""
     from transformers import set_seed
@@ -193,7 +193,7 @@ def _load_trainable(
 
     log.info("Loading %s", model)
     set_seed(recipe.seed)
-    dtype = "bfloat16" if bf16 and recipe.tune != "full" else "float32"
+    dtype = "bfloat16" if run.arguments.bf16 and recipe.tune != "full" else "float32"
     network, tokenizer = loading.load_network(model, dtype), splits[0].load_tokenizer()
     loading.require_rows_for(network, tokenizer, model)
     require_room(network, model, splits[0])
@@ -205,8 +205,14 @@ def _load_trainable(
         )
     notes.listing = splits[0].manifest.listing or notes.listing
     ordinary = read_only.ordinary_new_tokens(new_rows, tokenizer)
-    auto = recipe.new_tokens == "auto"
-    notes.read_only = read_only.choose(ordinary, splits, notes.read_only) if auto else []
+    if run.last_checkpoint():  # As it began, which for an earlier release is with none.
+        notes.read_only = Notes.read(run.folder).read_only
+    elif recipe.keep_writable:
+        notes.read_only = []
+    else:
+        notes.read_only = read_only.choose(ordinary, splits, notes.read_only)
+    if is_first_process():
+        notes.write(run.folder)
     lora = recipe.lora_rank, recipe.lora_alpha, recipe.lora_dropout
     writes = len(notes.read_only) < len(new_rows)
     adapted = make_trainable(network, recipe.tune, new_rows, lora, writes_new_tokens=writes)
@@ -249,6 +255,8 @@ def _save(run: Run, network: Any, tokenizer: Tokenizer, notes: Notes, trained: T
             notes.put_in(network, tokenizer)
             if weights is None:
                 read_only.silence(network, notes.read_only)
+            elif notes.read_only:
+                read_only.warn_of_servers("The weights were sharded", notes.read_only)
         else:
             notes.write(run.out.staged)
         loading.save_model(network, tokenizer, run.out.staged, weights)

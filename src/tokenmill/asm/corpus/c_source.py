@@ -71,6 +71,11 @@ def _decoded(content: bytes) -> str:
     return content.decode(errors="surrogateescape")
 
 
+def _as_unicode(text: str) -> str:
+    """A byte that is not UTF-8 becomes an escape, so that a string keeps its value."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\{ord(byte[0]) - 0xDC00:o}", text)
+
+
 def _kind(directive: str) -> str:
     found = _DIRECTIVE.search(directive)
     return found[1] if found else ""
@@ -275,6 +280,6 @@ class SourceFile:
         text += self._text[done:end]
         pieces = self._text[:start], self._text[start:end]
         first, after = accumulate(len(each.encode(errors="surrogateescape")) for each in pieces)
-        text = text.encode(errors="surrogateescape").decode(errors="replace").replace("\r\n", "\n")
+        text = _as_unicode(text).replace("\r\n", "\n")
         words = tuple(self._tokens[index].text for index in name)
         return Definition(self._path, (first, after), text, words)
