@@ -27,7 +27,7 @@ from tokenmill import asm, model, vocab
 from tokenmill.asm.prompt import decompile_prompt
 from tokenmill.tokenizer import Tokenizer
 
-TRAINING_FUNCTIONS, HELD_OUT_FUNCTIONS = 8000, 200
+TRAINING_FUNCTIONS, HELD_OUT_FUNCTIONS = 5000, 200
 LEVELS = ["O0", "O2"]
 KINDS = {"int": "integers", "double": "floating point", "const": "strings"}
 
@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
     parser.add_argument("listing", choices=["raw", "labelled"])
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--minutes", type=float, default=18)
     work, listing, minutes = vars(parser.parse_args()).values()
     torch.set_num_threads(1)
 

@@ -122,4 +122,5 @@ def _forward_replaced(module: Any, forward: Callable[[Any], Any]) -> Iterator[No
 
 
 def _alike(ours: Any, theirs: Any) -> bool:
-    return ours.shape == theirs.shape and torch.allclose(ours.float(), theirs.float(), 1e-6, 1e-6)
+    same_shape = ours.shape == theirs.shape
+    return bool(same_shape and torch.allclose(ours.float(), theirs.float(), 1e-6, 1e-6))
