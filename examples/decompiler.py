@@ -1,10 +1,11 @@
 """From a folder of C to a decompiler and its score.
 
-    python examples/decompiler.py MODEL C_FOLDER BENCHMARK -o WORK [--instructions FILE]
+    python examples/decompiler.py MODEL C_FOLDER BENCHMARK -o WORK
 
-It extends MODEL's vocabulary with assembly, then trains and merges three LoRA adapters: continued
-pretraining on assembly, instruction tuning, and decompilation. It uses a GPU if there is one.
-The same command again keeps the corpus, the datasets and all training done so far.
+It makes labelled listings, extends MODEL's vocabulary with portable tokens that keep constants
+apart, distills their rows, and fine-tunes with LoRA. `--pretrain` and `--instructions FILE` each
+add an adapter before that one. It uses a GPU if there is one. The same command again keeps the
+corpus, the datasets and all training done so far.
 """
 
 import argparse
@@ -23,13 +24,14 @@ def parse_arguments():
     parser.add_argument("c_folder", type=Path)
     parser.add_argument("benchmark", type=Path, help="in the format of LLM4Decompile's")
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument(
-        "--instructions", type=Path, default=Path(__file__).with_name("instructions.jsonl")
-    )
+    parser.add_argument("--pretrain", action="store_true", help="first on assembly alone")
+    parser.add_argument("--instructions", type=Path, help="then on these, as `sft` reads them")
     parser.add_argument("--cflags", default="")
     parser.add_argument("--new-tokens", type=int, default=1892)
     parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--steps", type=int, help="for each stage; default: one epoch")
+    parser.add_argument(
+        "--steps", type=int, help="for each stage; default: one epoch, and 1,000 to distill"
+    )
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--accumulate", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=512)
@@ -40,22 +42,28 @@ def parse_arguments():
 def main(options):
     work = options.output
     corpus, tokenizer, answers = work / "corpus.jsonl", work / "tokenizer", work / "answers.jsonl"
-    asm.build(options.c_folder, corpus, cflags=options.cflags, func0=True, workers=options.workers)
-    extension = {"new_tokens": options.new_tokens, "domain": "asm", "overwrite": True}
-    vocab.extend(options.model, [corpus], tokenizer, **extension)
+    building = {"cflags": options.cflags, "func0": True, "workers": options.workers}
+    asm.build(options.c_folder, corpus, listing="labelled", **building)
+    extension = {"domain": "asm", "portable": True, "keep_constants": True, "overwrite": True}
+    vocab.extend(options.model, corpus, tokenizer, new_tokens=options.new_tokens, **extension)
 
     # All the data comes first, so that a bad file shows before hours of training.
     rows = {"seq_len": options.seq_len, "pack": "best-fit", "workers": options.workers}
-    tokenmill.pretrain(
-        [corpus], tokenizer, work / "assembly-data", field="asm", group_by="source_file", **rows
-    )
-    tokenmill.sft([options.instructions], tokenizer, work / "instructions-data", **rows)
-    # Real C has many functions that are too long for a row, or that a macro wrote.
-    tokenmill.sft([corpus], tokenizer, work / "decompile-data", max_rejected=0.5, **rows)
+    stages = ["assembly"] * options.pretrain + ["instructions"] * bool(options.instructions)
+    if options.pretrain:
+        listings = {"field": "asm", "group_by": "source_file"}
+        tokenmill.pretrain(corpus, tokenizer, work / "assembly-data", **listings, **rows)
+    if options.instructions:
+        tokenmill.sft(options.instructions, tokenizer, work / "instructions-data", **rows)
+    # Real C has many functions that are too long for a row.
+    pairs = {"max_rejected": 0.5, "exclude": options.benchmark}
+    tokenmill.sft(corpus, tokenizer, work / "decompile-data", **pairs, **rows)
 
-    current = work / "resized"
-    print(model.resize(options.model, tokenizer, current, start="last", overwrite=True).describe())
-    for stage in ("assembly", "instructions", "decompile"):
+    resized, current = work / "resized", work / "distilled"
+    print(model.resize(options.model, tokenizer, resized, start="last", overwrite=True).describe())
+    distilling = {"steps": options.steps or 1000, "read_only": not options.pretrain}
+    print(model.distill(resized, corpus, current, **distilling).describe())
+    for stage in [*stages, "decompile"]:
         adapter = work / f"{stage}-adapter"
         trained = model.train(
             current,
@@ -64,7 +72,7 @@ def main(options):
             steps=options.steps,
             batch_size=options.batch_size,
             accumulate=options.accumulate,
-            gradient_checkpointing=True,
+            rows_learning_rate=3e-3,
         )
         print(trained.describe())
         current = model.merge(adapter, work / f"{stage}-model", overwrite=True).output

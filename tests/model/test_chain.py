@@ -15,6 +15,7 @@ from tiny_models import load, make_model, make_tokenizer
 
 from tokenmill import model
 from tokenmill.cli import CommandGroup
+from tokenmill.model.notes import notes_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "decompiler.py"
 TASK = {
@@ -40,20 +41,22 @@ def test_the_example_goes_from_a_folder_of_c_to_a_score(tmp_path, monkeypatch, c
         "--new-tokens 30 --seq-len 400 --steps 4 --accumulate 1 --max-new-tokens 8 --workers 1"
     )
     arguments = [EXAMPLE, base, tmp_path / "c", benchmark, "-o", work, *options.split()]
+    arguments += ["--pretrain", "--instructions", EXAMPLE.with_name("instructions.jsonl")]
     monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
 
     runpy.run_path(str(EXAMPLE), run_name="__main__")
 
     assert "re-executable" in capsys.readouterr().out
     assert [answer["task_id"] for answer in read_jsonl(work / "answers.jsonl")] == [0]
-    stages = ["resized", "assembly-model", "instructions-model", "decompile-model"]
-    new_rows = [load(work / stage).lm_head.weight[256:] for stage in stages]
-    assert len(new_rows[0]) == 30
+    stages = ["resized", "distilled", "assembly-model", "decompile-model"]
+    new_rows = [load(work / stage).get_input_embeddings().weight[256:] for stage in stages]
+    assert 10 < len(new_rows[0]) == len(load(work / stages[-1]).generation_config.suppress_tokens)
+    assert notes_of(work / "decompile-model").listing == "labelled"
     assert not any(map(lambda a, b: a.equal(b), new_rows, new_rows[1:]))
-    before, after = (model.evaluate(work / s, work / "corpus.jsonl") for s in stages[:2])
+    before, after = (model.evaluate(work / s, work / "corpus.jsonl") for s in stages[::2])
     assert after.bits_per_byte < before.bits_per_byte
     stock = transformers.AutoTokenizer.from_pretrained(work / "decompile-model")
-    assert max(stock.encode(TASK["input_asm_prompt"])) >= 256
+    assert max(stock.encode(read_jsonl(work / "corpus.jsonl")[0]["asm"])) >= 256
 
 
 def test_each_command_prints_a_summary_or_json(tmp_path, base, dataset):
