@@ -5,6 +5,7 @@ import math
 import time
 
 import generated_c
+import torch
 from transformers import TrainerCallback
 
 from tokenmill import asm
@@ -12,6 +13,8 @@ from tokenmill import asm
 WARMUP = 0.05
 # For a run that a `CpuBudget` ends.
 ENDLESS = {"steps": 10**6, "save_every": 10**6, "warmup": 0, "val_rows": 0, "overwrite": True}
+# With the instructions for it, a CPU multiplies about three times as fast in bf16.
+PRECISION = {"precision": "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"}
 
 
 class CpuBudget(TrainerCallback):

@@ -15,7 +15,15 @@ from pathlib import Path
 import generated_c
 import msgspec
 import torch
-from decompilers import ENDLESS, CpuBudget, as_tasks, compiled, unseen_names, write_records
+from decompilers import (
+    ENDLESS,
+    PRECISION,
+    CpuBudget,
+    as_tasks,
+    compiled,
+    unseen_names,
+    write_records,
+)
 
 import tokenmill
 from tokenmill import asm, model, vocab
@@ -52,12 +60,14 @@ def train(work, folder, vocabulary, seed, minutes, distill_share, new_tokens):
         if distill_share:
             budget = CpuBudget(60 * minutes * distill_share)
             settings = {name: ENDLESS[name] for name in ("steps", "save_every", "overwrite")}
+            settings |= PRECISION
             settings |= {"read_only": True, "seed": seed, "callbacks": [budget]}
             current = model.distill(current, corpus, folder / "distilled", **settings).output
             spent = budget.spent
     tokenmill.sft(corpus, current, folder / "data", overwrite=True, **ROWS)
     budget = CpuBudget(60 * minutes - spent)
     settings = {"batch_size": 1, "accumulate": 2, "learning_rate": 6e-4, "lora_dropout": 0.0}
+    settings |= PRECISION
     settings |= {"rows_learning_rate": None if options is None else 3e-3, "seed": seed}
     trained = model.train(
         current, folder / "data", folder / "adapter", callbacks=[budget], **settings, **ENDLESS
@@ -69,7 +79,9 @@ def loss(work, folder):
     tokenmill.sft(work / "held-out.jsonl", folder / "adapter", folder / "held-out", **ROWS)
     documents = list(tokenmill.open_dataset(folder / "held-out").documents())
     prompt = sum(int((~document.loss_mask).sum()) for document in documents) / len(documents)
-    scored = model.evaluate(folder / "adapter", folder / "held-out", split="train", batch_size=2)
+    scored = model.evaluate(
+        folder / "adapter", folder / "held-out", split="train", batch_size=2, **PRECISION
+    )
     return {"prompt_tokens": prompt, "nats_an_answer": scored.loss_per_document}
 
 
@@ -78,7 +90,12 @@ def score(work, folder):
     # Long prompts waste more on padding in a large batch.
     size = 25 if folder.name.startswith("base") else 60
     asm.decompile(
-        folder / "adapter", tasks, answers, max_new_tokens=LONGEST_ANSWER, batch_size=size
+        folder / "adapter",
+        tasks,
+        answers,
+        max_new_tokens=LONGEST_ANSWER,
+        batch_size=size,
+        **PRECISION,
     )
     seconds = time.process_time() - started
     scores = asm.score(tasks, answers, output=folder / "results.jsonl", workers=1, overwrite=True)
