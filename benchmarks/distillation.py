@@ -12,7 +12,7 @@ import random
 from pathlib import Path
 
 import torch
-from decompilers import ENDLESS, CpuBudget, write_records
+from decompilers import ENDLESS, PRECISION, CpuBudget, write_records
 
 import tokenmill
 from tokenmill import model, vocab
@@ -35,13 +35,15 @@ def trained_ways(work, corpus, start, arguments, *, read_only, field):
         "steps": ENDLESS["steps"],
         "save_every": ENDLESS["save_every"],
         "read_only": read_only,
+        **PRECISION,
     }
     budget = [CpuBudget(60 * arguments.minutes)]
     done = model.distill(resized, corpus, work / f"{start}-distilled", callbacks=budget, **options)
     yield f"distilled, {start}, {done.steps} steps", done.output
     data = work / "data"
     tokenmill.pretrain(corpus, resized, data, field=field, seq_len=128, val=0, workers=1)
-    options = {"tune": "rows", "batch_size": 1, "learning_rate": arguments.rows_rate} | ENDLESS
+    options = {"tune": "rows", "batch_size": 1, "learning_rate": arguments.rows_rate}
+    options |= ENDLESS | PRECISION
     budget = [CpuBudget(60 * arguments.minutes)]
     done = model.train(resized, data, work / f"{start}-rows", callbacks=budget, **options)
     yield f"--tune rows, {start}, {done.steps} steps", done.output

@@ -1,21 +1,17 @@
 """What `pretrain.py` runs beside tokenmill: pretrain_peers.py PEER CORPUS TOKENIZER.json OUT"""
 
 import sys
-from itertools import islice
 from pathlib import Path
 
 
-def bare_loop(corpus, tokenizer, out):
-    """Parse, encode on every core, write. No check, EOS, shuffle, index or accounting."""
-    import msgspec
-    from fastokens._native import Tokenizer
+def gigatoken(corpus, tokenizer, out):
+    """File to bare ids on every core. No check, EOS, shuffle, index or accounting."""
+    import awkward
+    import gigatoken
 
-    engine = Tokenizer.from_file(tokenizer)
-    engine.no_truncation()
-    decode = msgspec.json.Decoder(msgspec.defstruct("Record", [("text", str)])).decode
-    with open(corpus, "rb") as lines, Path(out, "ids").open("wb") as file:
-        while texts := [decode(line).text for line in islice(lines, 1000)]:
-            file.write(engine.encode_batch_flat(texts, split_special_tokens=True)[0])
+    kind = gigatoken.ParquetFileSource if corpus.endswith(".parquet") else gigatoken.JsonlFileSource
+    ids = gigatoken.Tokenizer(tokenizer).encode_files(kind([corpus]))
+    awkward.to_numpy(awkward.flatten(ids)).tofile(Path(out, "ids"))
 
 
 def datatrove(corpus, tokenizer, out):
@@ -30,4 +26,4 @@ def datatrove(corpus, tokenizer, out):
 
 
 if __name__ == "__main__":
-    {"bare": bare_loop, "datatrove": datatrove}[sys.argv[1]](*sys.argv[2:])
+    {"gigatoken": gigatoken, "datatrove": datatrove}[sys.argv[1]](*sys.argv[2:])

@@ -1,10 +1,12 @@
 """Chats per CPU-second: `tokenmill sft` beside transformers' assistant mask.
 
     python benchmarks/sft.py QWEN3_TOKENIZER PROSE.txt [--chats 100000]
-    python benchmarks/sft.py QWEN3_TOKENIZER CHATS.json --chats 10000
+    python benchmarks/sft.py QWEN3_TOKENIZER PROSE.txt --like CHATS.json [--reasoning] --chats N
 
-From prose it draws distinct short chats of one to three exchanges; a ShareGPT or JSON Lines file
-is repeated up to the count. tokenmill's time is the whole command's, over all its processes:
+From prose it draws distinct short chats of one to three exchanges. With --like, it adds words of
+the prose to the chats of a ShareGPT or JSON Lines file, so that no two are the same.
+
+tokenmill's time is the whole command's, over all its processes:
 starting, reading, masking with the stock template, shuffling and writing. transformers' time is
 that of its loop alone, on chats already in memory, with trl's tagged copy of the template.
 """
@@ -39,11 +41,32 @@ def short_chats(prose):
         yield {"messages": [say(*role) for role in roles]}
 
 
-def read_records(path):
+def made_distinct(records, prose, reasoning):
+    """Real chats over and over, each time with other words after each question and answer."""
+    words, draw = prose.split(), random.Random(0)
+
+    def phrase(least, most):
+        start = draw.randrange(len(words) - most)
+        return " ".join(words[start : start + draw.randint(least, most)])
+
+    for record in cycle(records):
+        key = "messages" if "messages" in record else "conversations"
+        role, content = ("role", "content") if key == "messages" else ("from", "value")
+        messages = [dict(message) for message in record[key]]
+        for message in messages:
+            if message[role] in ("user", "human", "assistant", "gpt") and message.get(content):
+                message[content] += f" {phrase(2, 6)}"
+            if reasoning and message[role] in ("assistant", "gpt"):
+                message["reasoning_content"] = phrase(20, 80)
+        yield record | {key: messages}
+
+
+def read_records(prose, path, reasoning):
+    if path is None:
+        return short_chats(prose)
     text = path.read_text(encoding="utf-8")
-    if path.suffix == ".txt":
-        return short_chats(text)
-    return cycle(json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines()))
+    records = json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines())
+    return made_distinct(records, prose, reasoning)
 
 
 def time_tokenmill(records, tokenizer):
@@ -51,7 +74,7 @@ def time_tokenmill(records, tokenizer):
         path = Path(folder, "chats.jsonl")
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
         command = [sys.executable, "-m", "tokenmill", "sft", path, "-t", tokenizer, "--json"]
-        command += ["-o", Path(folder, "out"), "--seq-len", "16384", "--workers", "1", "--val", "0"]
+        command += ["-o", Path(folder, "out"), "--seq-len", "32768", "--workers", "1", "--val", "0"]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -77,10 +100,13 @@ def time_transformers(records, tokenizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tokenizer")
-    parser.add_argument("source", type=Path)
+    parser.add_argument("prose", type=Path)
+    parser.add_argument("--like", type=Path)
+    parser.add_argument("--reasoning", action="store_true", help="add some to each answer")
     parser.add_argument("--chats", type=int, default=100_000)
     options = parser.parse_args()
-    records = list(islice(read_records(options.source), options.chats))
+    prose = options.prose.read_text(encoding="utf-8")
+    records = list(islice(read_records(prose, options.like, options.reasoning), options.chats))
     rates = []
     for name, measure in (("tokenmill", time_tokenmill), ("transformers", time_transformers)):
         seconds, chats, tokens = measure(records, options.tokenizer)

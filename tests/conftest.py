@@ -10,6 +10,21 @@ settings.load_profile("seeded")
 # Asking takes seconds for each new tokenizer, so only the tests of that turn it on.
 os.environ["TOKENMILL_ASK_TRANSFORMERS"] = "0"
 
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The user's cache of tokenizers stays as it is, and the hub's stays where it is."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fast_for_any_size(monkeypatch):
+    """Keeps a small job from being left to the reference."""
+    monkeypatch.setattr("tokenmill.dataset.sizing.TINY_SHARE", 0)
+
+
 HUB_TOKENIZERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 DATA_TOKENIZERS = {
     "qwen3": "qwen3",

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 import tokenmill
 from tokenmill.core.options import select
-from tokenmill.core.sandbox import TemplateSandbox, takes_context
+from tokenmill.core.sandbox import ChatSandbox, takes_context
 from tokenmill.model.recipe import Recipe, trainer_arguments
 
 ROOT = Path(__file__).parent.parent
@@ -36,8 +36,11 @@ DECLARED = {
     for line in chain(PROJECT["dependencies"], *EXTRAS)
 }
 PRIVATE = {
-    "fastokens": ("tokenizer/fast_engine.py", ["fastokens._native", "encode_batch_flat"]),
-    "jinja2": ("core/sandbox.py", ["root_render_func", "_loop_vars", "jinja_pass_arg"]),
+    "fastokens": ("tokenizer/natives.py", ["fastokens._native", "encode_batch_flat"]),
+    "jinja2": (
+        "core/sandbox.py",
+        ["root_render_func", "_loop_vars", "jinja_pass", "symbols.ref"],
+    ),
     "transformers": ("model/recipe.py", ["_n_gpu", "activation_checkpointing"]),
     "ray": ("runner/ray.py", ["ray_bootstrap_config", "ray_current_cluster", "OSX_CLUSTER"]),
 }
@@ -86,7 +89,7 @@ def test_jinja_still_renders_and_calls_as_the_sandbox_assumes():
         "{% set ns = namespace(n=0) %}{% for w in words %}{% set u = w %}"
         "{% set ns.n = ns.n + 1 %}{{ u.split(sep='b')[0] }}{{ loop.index }}{% endfor %}{{ ns.n }}"
     )
-    box, words = TemplateSandbox(datetime.now()), ["abc", "xby"]
+    box, words = ChatSandbox(datetime.now()), ["abc", "xby"]
     stock = ImmutableSandboxedEnvironment().from_string(source).render(words=words)
     assert box.renderer(source, {})(words=words) == stock == "a1x22"
     assert takes_context(box.filters["map"]) and not takes_context(box.filters["trim"])
@@ -114,6 +117,7 @@ def test_ray_still_looks_for_the_same_files_and_settings():
     for name in (
         "~/ray_bootstrap_config.yaml",
         "ray_current_cluster",
+        '"linux") and "TMPDIR" in os.environ',
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER",
     ):
         assert name in text

@@ -18,7 +18,7 @@ from corpora import (
 from helpers import read_jsonl, run_cli, write_jsonl
 
 import tokenmill
-from tokenmill import TokenmillError
+from tokenmill import Tokenizer, TokenmillError
 from tokenmill.sources.options import ReadOptions
 
 BOS, EOS, PAD = 0, 1, 2
@@ -265,8 +265,9 @@ def test_sections_of_a_huge_file_join_to_the_ids_of_the_whole(
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama", "qwen3"])
+@pytest.mark.parametrize("joint", ["\r\n", " ", "。"])
 def test_a_long_record_is_encoded_in_parts_with_the_ids_of_the_whole(
-    build, name, tiny, real_tokenizer, tmp_path, monkeypatch
+    build, name, joint, tiny, real_tokenizer, tmp_path, monkeypatch
 ):
     for setting in (
         "text.encoder.LONG_TEXT",
@@ -275,8 +276,17 @@ def test_a_long_record_is_encoded_in_parts_with_the_ids_of_the_whole(
     ):
         monkeypatch.setattr(f"tokenmill.{setting}", 1200)
     path = tiny if name == "tiny" else real_tokenizer(name)
-    text = "\r\n".join(sentences(1500))
+    text = joint.join(each.replace("\n", "") for each in sentences(1500))
+    text = text.replace(" ", "") if joint == "。" else text
+    longest, encode = [], Tokenizer.encode_batch
+
+    def watched(self, texts, **options):
+        longest.extend(map(len, texts))
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode_batch", watched)
     build(["short", text], tokenizer=path)
+    assert max(longest) < 6000
     ids = documents_by_place(tmp_path / "out")["in.jsonl", 2]
     assert ids[int(name != "qwen3") : -1] == reference_encoder(path)(text)
 

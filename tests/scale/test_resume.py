@@ -209,3 +209,17 @@ def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(jobs, tmp_path, r
 def test_ray_serves_the_other_jobs(jobs, kind, tmp_path, ray_environment):
     jobs(kind).finish(tmp_path, "--executor", "ray", env=ray_environment)
     assert data_bytes(tmp_path) == jobs(kind).expected
+
+
+@pytest.mark.slow
+def test_ray_gives_up_on_a_task_that_its_memory_monitor_keeps_killing(ray_environment):
+    script = (
+        "from bodies import *\nfrom tokenmill.runner.executor import Workers, run_tasks\n"
+        "list(run_tasks(sleep, [60], Workers(1, 'ray')))"
+    )
+    monitor = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
+    environment = ray_environment | monitor | {"PYTHONPATH": os.path.dirname(__file__)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=150
+    )
+    assert "A worker died 3 times" in done.stderr

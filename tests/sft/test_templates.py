@@ -1,3 +1,4 @@
+import random
 import runpy
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.turns import TurnCache
 from tokenmill.chat.watcher import HOLE
 from tokenmill.core.errors import RecordError
 
@@ -59,12 +61,17 @@ AWKWARD += ["/no_think", "<tool_response>", "</tool_response>", "<|channel>", "&
 TEXTS = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=4).map("".join)
 
 
-def check_short_cut(survey, name):
+def encoders(survey, name):
+    """With the short cuts, and without."""
     source = (survey["FOLDER"] / f"{name}.jinja").read_text(encoding="utf-8")
     config = b'{"bos_token": "<BOS>", "eos_token": "<EOS>"}'
     spec = survey["byte_tokenizer"](source).to_str().encode()
     files = {"tokenizer.json": spec, "tokenizer_config.json": config}
-    short, long = (encoder_for(Tokenizer(files, name, e), source) for e in ("auto", "reference"))
+    return [encoder_for(Tokenizer(files, name, e), source) for e in ("auto", "reference")]
+
+
+def check_short_cut(survey, name):
+    short, long = encoders(survey, name)
 
     @settings(max_examples=25)
     @example(["word", "<think>"])
@@ -84,6 +91,59 @@ def test_layouts_give_what_rendering_gives(survey, name):
 def test_layouts_give_what_rendering_gives_on_every_stock_template(survey):
     for name in survey["stock_names"]():
         check_short_cut(survey, name)
+
+
+def agent_chat(chance):
+    """Tools, calls, results and reasoning, in any order that a data set may have them."""
+
+    def words():
+        odd = chance.choices(AWKWARD, k=2) if chance.random() < 0.04 else ["", ""]
+        lead, trail = chance.choices(["", "", "", " ", "\n"], k=2)
+        return f"{lead}{odd[0]}word {chance.randrange(99)} é{odd[1]}{trail}"
+
+    def answer(content):
+        how = chance.random()
+        if how < 0.15:
+            return assistant(f"<think>\n{words()}\n</think>\n\n{content}")
+        return assistant(content, **({"reasoning_content": words()} if how < 0.6 else {}))
+
+    messages = [{"role": "system", "content": words()}] * chance.randrange(2)
+    for _ in range(chance.randint(1, 3)):
+        messages.append(user(words()))
+        for _ in range(chance.randrange(3)):
+            call = {"function": {"name": "look", "arguments": {"key": words()}}}
+            calls = [call] * chance.choice([1, 1, 1, 2])
+            messages.append(answer(chance.choice(["", words()])) | {"tool_calls": calls})
+            results = (chance.choice(["", *[words()] * 9]) for _ in calls)
+            messages += [{"role": "tool", "content": result} for result in results]
+        messages.append(answer(words()) | ({"weight": 0} if chance.random() < 0.1 else {}))
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}}
+    tool = {"name": "look", "description": words(), "parameters": parameters | {"required": []}}
+    tools = [{"type": "function", "function": tool}] * chance.randrange(2)
+    return {"messages": messages[: chance.choice([None, None, None, -1])], "tools": tools}
+
+
+def check_turns(survey, name, monkeypatch, chats):
+    """Returns the share of the chats that took the short cut."""
+    short, long = encoders(survey, name)
+    found, chance = [], random.Random(0)
+    with monkeypatch.context() as patch:
+        find = TurnCache.find
+        patch.setattr(TurnCache, "find", lambda *given: found.append(find(*given)) or found[-1])
+        for record in (agent_chat(chance) for _ in range(chats)):
+            assert short(record) == long(record), (name, record)
+    return len([*filter(None, found)]) / chats
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "nemotron_3_nano"])
+def test_turns_found_by_their_control_tokens_are_those_of_the_long_way(survey, name, monkeypatch):
+    assert check_turns(survey, name, monkeypatch, 60) > (0.5 if name == "qwen3" else 0.05)
+
+
+@pytest.mark.slow
+def test_turns_found_by_their_control_tokens_on_every_stock_template(survey, monkeypatch):
+    for name in survey["stock_names"]():
+        check_turns(survey, name, monkeypatch, 100)
 
 
 def sought(body):

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import count
 
 import numpy as np
 import pytest
@@ -14,15 +15,20 @@ from corpora import (
 from helpers import read_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Regex
+from tokenizers import AddedToken, Regex
 from tokenizers import pre_tokenizers as pre
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
+from tokenmill.tokenizer import natives
 from tokenmill.tokenizer.fast_engine import FastEngine
 from tokenmill.tokenizer.pretokenizers import as_one_regex
 
 REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
+
+
+def quick_engine(name):
+    return "gigatoken" if name in ("gpt2", "qwen3", "llama") else "fastokens"
 
 
 @pytest.mark.parametrize(
@@ -32,7 +38,7 @@ REAL = ["gpt2", "smollm2", "qwen3", "llama", "deepseek", "nano"]
 def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, tmp_path):
     path = real_tokenizer(name)
     summary = tokenmill.pretrain(data / "text", path, tmp_path, workers=1)
-    assert (summary.engine, summary.engine_fault) == ("fastokens", None)
+    assert (summary.engine, summary.engine_fault) == (quick_engine(name), None)
     assert 0.002 <= summary.checked_share < 0.05
 
     novel = "en_war_and_peace.txt"
@@ -47,17 +53,21 @@ def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, 
     assert summary.dtype == ("uint32" if name == "qwen3" else "uint16")
 
 
-def assert_fast_and_exact(path, texts):
-    tokenizer, encode = Tokenizer.load(path), reference_encoder(path)
-    encoded = tokenizer.encode_batch(texts)
-    assert [text for n, text in enumerate(texts) if encoded.of(n).tolist() != encode(text)] == []
-    assert tokenizer.take_report().name == "fastokens"
+def assert_fast_and_exact(path, texts, quick):
+    """On fastokens, and on the engine that a short job gets, which is to be `quick`."""
+    loaded, expected = Tokenizer.load(path), list(map(reference_encoder(path), texts))
+    for engine, workload in ({quick: "short"} | {"fastokens": "undivided"}).items():
+        tokenizer = loaded.for_workload(workload)
+        encoded = tokenizer.encode_batch(texts)
+        assert [t for n, t in enumerate(texts) if encoded.of(n).tolist() != expected[n]] == []
+        assert tokenizer.take_report().name == engine
 
 
 @pytest.mark.parametrize("name", REAL)
 def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
     parts = [
         *"aZé中ࠀ한 \t\n\r1٣²'.,(=$+_▁ü\x00\x04\x85\xa0\u2003\u3000\u0301🦉",
+        *"\x06\u1100\u1161\u212b\u180e",
         "  ",
         "'s",
         "the",
@@ -65,7 +75,8 @@ def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
     ]
     chance = random.Random(0)
     texts = ["".join(chance.choices(parts, k=chance.randint(1, 14))) for _ in range(4000)]
-    assert_fast_and_exact(real_tokenizer(name), [*texts, *(run * 9000 for run in "= █\n")])
+    texts += ["", *(run * 9000 for run in "= █\n")]
+    assert_fast_and_exact(real_tokenizer(name), texts, quick_engine(name))
 
 
 @pytest.mark.slow
@@ -73,7 +84,7 @@ def test_random_awkward_text_has_the_references_ids(name, real_tokenizer):
 def test_every_character_has_the_references_ids(name, real_tokenizer):
     characters = [chr(c) for c in range(0x34000) if not 0xD800 <= c < 0xE000]
     texts = [f"a{c}'s {c}.a  {c}e\u0323{c}\u0301\u3000{c}" for c in characters]
-    assert_fast_and_exact(real_tokenizer(name), texts)
+    assert_fast_and_exact(real_tokenizer(name), texts, quick_engine(name))
 
 
 @pytest.mark.parametrize("name", ["smollm2", "deepseek"])
@@ -98,6 +109,7 @@ def test_split_patterns_that_fast_engines_misread(tmp_path, pattern):
     tokenizer, encode = Tokenizer.load(folder), reference_encoder(folder)
     for text in ["banjo", "the red\nmov eax\npush frame\n"]:
         assert tokenizer.encode(text) == encode(text)
+        assert tokenizer.for_workload("short").encode(text) == encode(text)
 
 
 @pytest.fixture
@@ -178,3 +190,104 @@ def test_one_long_repetitive_document(name, unit, repeats, real_tokenizer, tmp_p
     tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", [text]), path, tmp_path / "o", val=0)
     [document] = tokenmill.open_dataset(tmp_path / "o").documents()
     assert np.array_equal(document.ids[int(name == "llama") : -1], reference_encoder(path)(text))
+
+
+def test_a_character_that_is_misread_is_caught_where_it_first_comes(tiny, tmp_path, wrong_on):
+    texts = sentences(300)
+    texts[7] += "\u0e5a"
+    texts[250] = f"\u0e5a{texts[250]}"
+    wrong_on("\u0e5a")
+    summary = tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", texts), tiny, tmp_path / "o")
+    encode = reference_encoder(tiny)
+    assert list(documents_by_place(tmp_path / "o").values()) == [[0, *encode(t), 1] for t in texts]
+    assert (summary.engine, summary.engine_fault) == ("gigatoken", None)
+
+
+@pytest.mark.parametrize("wrong", ["龜", "x\u0e5ay"])
+def test_a_mistake_beside_a_new_character_is_a_fault(tiny, tmp_path, wrong_on, wrong):
+    texts = sentences(300)
+    texts[7] += f" {wrong} and on"
+    wrong_on(wrong)
+    summary = tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", texts), tiny, tmp_path / "o")
+    assert summary.engine == "tokenizers" and wrong in summary.engine_fault
+
+
+def with_added(tiny, folder, tokens, normalizer=None):
+    built = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    built.add_tokens(tokens)
+    if normalizer:
+        built.normalizer = normalizer
+    built.save(str(folder / "tokenizer.json"))
+    return built
+
+
+@pytest.mark.parametrize(
+    ("token", "engine"),
+    [
+        (AddedToken("<t>", normalized=False), "gigatoken"),
+        (AddedToken("<t>", lstrip=True, rstrip=True, normalized=False), "gigatoken"),
+        (AddedToken("e;", normalized=False), "gigatoken"),
+        (AddedToken("s>a", normalized=False), "fastokens"),
+        (AddedToken("red", single_word=True, normalized=False), "fastokens"),
+        (AddedToken("é;", normalized=True), "fastokens"),
+    ],
+    ids=str,
+)
+def test_added_tokens_beside_special_ones_and_normalising(token, engine, tiny, tmp_path):
+    built = with_added(tiny, tmp_path, [token], tokenizers.normalizers.NFC())
+    parts = [*"ae; \n\u0301\u0338\u037e\x06", "<s>", "</s>", "<t>", "red"]
+    chance = random.Random(0)
+    texts = ["".join(chance.choices(parts, k=chance.randint(0, 8))) for _ in range(2000)]
+    tokenizer = Tokenizer.load(tmp_path).for_workload("short")
+    for parse in (True, False):
+        built.encode_special_tokens = not parse
+        encoded = tokenizer.encode_batch(texts, parse_special=parse)
+        expected = built.encode_batch_fast(texts, add_special_tokens=False)
+        assert [t for n, t in enumerate(texts) if encoded.of(n).tolist() != expected[n].ids] == []
+    tokenizer.take_report()
+    tokenizer.encode("the red")
+    assert tokenizer.take_report().name == engine
+
+
+@pytest.mark.parametrize("config", [None, {"legacy": False}, {"legacy": True}])
+def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
+    config, real_tokenizer, data, tmp_path
+):
+    tasks = json.loads((data / "decompile/decompile-eval-executable-gcc-obj.json").read_text())
+    listings = [task["input_asm_prompt"] for task in tasks[:80]]
+    corpus, folder = write_texts(tmp_path / "a.jsonl", listings), tmp_path / "t"
+    tokenmill.vocab.extend(real_tokenizer("llama"), corpus, folder, new_tokens=200, domain="asm")
+    if config:
+        config = config | {"tokenizer_class": "LlamaTokenizer"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer, chance = Tokenizer.load(folder), random.Random(0)
+    assert next(tokenizer.file_kind.fast_specs(False, "short")).detour
+    parts = [*"".join(listings[:6]).splitlines(keepends=True), *sentences(50), *"\n\n\n ▁a"]
+    texts = ["".join(chance.choices(parts, k=chance.randint(0, 8))) for _ in range(1000)]
+    quick = tokenizer.for_workload("short")
+    assert quick.encode_batch(texts).equals(tokenizer.file_kind.encode(texts, False))
+    assert quick.take_report().name == "gigatoken"
+
+
+def test_an_engine_whose_cache_has_grown_is_made_anew(tiny, monkeypatch):
+    monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 1000)
+    monkeypatch.setattr(natives, "resident_bytes", count(1, 2**25).__next__)
+    tokenizer, loads, load = Tokenizer.load(tiny).for_workload("short"), [], natives.Gigatoken._load
+    monkeypatch.setattr(natives.Gigatoken, "_load", lambda self: loads.append(load(self)))
+    for text in sentences(300):
+        assert tokenizer.encode(text) == tokenizer.file_kind.encode([text], False).ids.tolist()
+    assert 2 < len(loads) < 12 and tokenizer.take_report().name == "gigatoken"
+
+
+def test_a_job_gets_the_engine_for_its_size(tiny, tmp_path, monkeypatch, small_shards):
+    def engine(name, texts):
+        file = write_texts(tmp_path / f"{name}.jsonl", texts)
+        return tokenmill.pretrain(file, padded, tmp_path / name, workers=1).engine
+
+    padded = Tokenizer(
+        {"tokenizer.json": (tiny / "tokenizer.json").read_bytes() + b" " * 10**5}, ""
+    )
+    assert engine("tiny", ["one line"]) == "tokenizers"
+    assert engine("short", sentences(200)) == "gigatoken"
+    monkeypatch.setattr("tokenmill.dataset.sizing.LONG_JOB", 10_000)
+    assert engine("long", sentences(200)) == "fastokens"

@@ -86,6 +86,8 @@ def example_texts(example: Example) -> list[str]:
 class SampleEncoder(ABC):
     """What `sft` and `preference` share: from samples to ids that fit a row."""
 
+    bulk_field: str | None = None
+
     def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
         self._shapes = ShapeReader(options)
         self._maker = SampleMaker(tokenizer, options)

@@ -3,7 +3,9 @@
 The ids are those of the whole text. A token is trained if any of its characters is.
 """
 
+import unicodedata
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from tokenmill.chat.notes import UNMASKABLE, ChatNotes
 from tokenmill.core.errors import RecordError
 from tokenmill.tokenizer import Encoded, Tokenizer
 from tokenmill.tokenizer.guarded import Guard
+from tokenmill.tokenizer.texts import Texts
 
 _CONTEXT = 64
 
@@ -49,17 +52,21 @@ class Masker:
         self._spelling = tokenizer.spelling
 
     def mask(self, samples: Sequence[Sample]) -> Masked:
-        encoded = self._encode([sample.text for sample in samples])
+        encoded = self._encode(texts := Texts([sample.text for sample in samples]))
         positions = self._spelling.positions(encoded.ids)
-        spelled = self._spelling.joined(encoded.ids)
+        spelled = cache(partial(self._spelling.joined, encoded.ids))
+        adds_nothing = self._tokenizer.file_kind.adds_nothing
         edges = positions[encoded.offsets].tolist()
         bounds: dict[int, list[int]] = {}
         altered, guarded = [], []
         for index, sample in enumerate(samples):
-            text = sample.text
+            text, start, end = sample.text, edges[index], edges[index + 1]
             if sample.escaped:
                 guarded.append(index)
-            elif spelled[edges[index] : edges[index + 1]] == text.encode():
+            elif end - start == len(texts.utf8[index]) and (
+                (adds_nothing and unicodedata.is_normalized("NFC", text))
+                or spelled()[start:end] == texts.utf8[index]
+            ):
                 bounds[index] = sample.bounds if text.isascii() else _in_bytes(text, sample.bounds)
             elif sample.guard.is_forged(text, encoded.of(index)):
                 guarded.append(index)

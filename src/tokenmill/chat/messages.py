@@ -48,6 +48,10 @@ class Transcript:
             if short_cut and (plain := _plain(message)):
                 self.messages.append(plain)
                 continue
+            if short_cut and not self._reading.ignored and (plain := _reasoned(message)):
+                self.messages.append(plain)
+                self._reading.used.add(f"{MESSAGE}reasoning_content")
+                continue
             try:
                 for each in _exchanged(message):
                     self._add(each)
@@ -143,6 +147,16 @@ def _plain(message: Any) -> Message | None:
     except (KeyError, TypeError):
         return None
     return {"role": role, "content": content} if type(content) is str else None
+
+
+def _reasoned(message: Any) -> Message | None:
+    """The same for an answer with its reasoning."""
+    if isinstance(message, dict) and len(message) == 3 and "reasoning_content" in message:
+        reasoning = (rest := dict(message)).pop("reasoning_content")
+        plain = _plain(rest) if reasoning and type(reasoning) is str else None
+        if plain and plain["role"] == "assistant":
+            return plain | {"reasoning_content": reasoning}
+    return None
 
 
 def plain_chat(given: Any) -> Chat | None:

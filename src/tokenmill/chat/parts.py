@@ -34,6 +34,8 @@ class Content(msgspec.Struct):
 
 def read_content(value: Any, reading: Reading, *, is_data: bool = False) -> Content:
     """A text, or typed parts. A tool's result `is_data`, and may be any JSON value."""
+    if type(value) is str:
+        return Content(value)
     parts = value if isinstance(value, list) else [value]
     if not any(map(_is_part, parts)):
         if isinstance(value, list) and not is_data:

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -18,6 +18,7 @@ from tokenmill.chat.records import ShapeOptions
 from tokenmill.chat.shapes import VARIABLES
 from tokenmill.chat.spans import SpanFinder
 from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.turns import TurnCache
 from tokenmill.core.errors import RecordError, TokenmillError, require_choice
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.guarded import Guard, marker_tokens
@@ -68,7 +69,9 @@ class SampleMaker:
         framing = {token for finder in self._finders.values() for token in finder.turn_markers()}
         self._text_guard = Guard(tokenizer, special)
         self._chat_guard = Guard(tokenizer, special | framing)
+        self._is_quick = options.train_on != "all" and tokenizer.engine == "auto"
         self._layouts = self._layouts_of(self._finders)
+        self._turns_of = lru_cache(256)(partial(TurnCache, guard=self._chat_guard))
 
     def _finders_with(self, variables: dict[str, Any]) -> dict[str, SpanFinder]:
         return {
@@ -77,8 +80,7 @@ class SampleMaker:
         }
 
     def _layouts_of(self, finders: dict[str, SpanFinder]) -> LayoutCache | None:
-        is_quick = self._options.train_on != "all" and self._tokenizer.engine == "auto"
-        if "default" in finders and is_quick:
+        if "default" in finders and self._is_quick:
             return LayoutCache(finders["default"], self._chat_guard)
         return None
 
@@ -181,7 +183,8 @@ class SampleMaker:
                     TEMPLATE_ACTS_ON_TEXT,
                     "put reasoning in reasoning_content, or pass --parse-special",
                 )
-        bounds, notes = finder.find(chat, text, everything=self._options.train_on == "all")
+        quick = self._turns_of(finder).find(chat, text) if self._is_quick and not escaped else None
+        bounds, notes = quick or finder.find(chat, text, everything=self._options.train_on == "all")
         return Sample(text, bounds, notes, self._chat_guard, bool(escaped))
 
     def _escaped(self, chat: Chat, template: ChatTemplate) -> Chat | None:
@@ -189,7 +192,7 @@ class SampleMaker:
         # Arguments are parsed first, since JSON text can spell a token with \u escapes.
         messages = [template.with_calls_restyled(message) for message in chat.messages]
         given = [messages, chat.tools]
-        hidden = self._chat_guard.escape(given)
+        hidden = self._chat_guard.escape(given) if self._chat_guard.may_be_in(given) else given
         return None if hidden == given else Chat(hidden[0], chat.turns, hidden[1])
 
 

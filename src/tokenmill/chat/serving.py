@@ -30,6 +30,7 @@ class TurnEnd(NamedTuple):
 
 def turn_end(tokenizer: Tokenizer, options: SampleOptions) -> TurnEnd | None:
     """How the template ends the assistant's turn, by a probe. None if that cannot be masked."""
+    tokenizer = tokenizer.for_workload("tiny")
     plain = msgspec.structs.replace(options, train_on="assistant", per_turn=False)
     whole = set(map(tokenizer.token_to_id, tokenizer.file_kind.whole_tokens()))
     ending: list[int] = []

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from tokenmill.chat.examples import Message
 from tokenmill.chat.notes import TEMPLATE_RAISED
 from tokenmill.chat.watcher import Watcher
 from tokenmill.core.errors import RecordError, TokenmillError
-from tokenmill.core.sandbox import TemplateSandbox
+from tokenmill.core.sandbox import ChatSandbox
 
 Tools = list[dict[str, Any]] | None
 
 DEFAULT_DATE = "2025-01-01"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_sandbox = lru_cache(4)(ChatSandbox)  # each compiles a template once
 
 
 class _CallStyle(NamedTuple):
@@ -41,7 +42,7 @@ class ChatTemplate:
                 f"--template-var date={date} is not a date such as {DEFAULT_DATE}."
             ) from None
         self._source, self._variables, self._now = source, {"documents": None, **variables}, now
-        self._render = TemplateSandbox(now).renderer(source, self._variables)
+        self._render = _sandbox(now).renderer(source, self._variables)
         self._knows_developer = "developer" in source
         self._wants_parts = False
         if not self._shows_text():

@@ -12,6 +12,7 @@ from tokenmill.cli.commands import COMMANDS, GROUPS
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lazy import resolve
 from tokenmill.core.progress import log, printable
+from tokenmill.runner.worker import NO_IDLE_THREADS
 
 
 class _StandardError(logging.Handler):
@@ -54,8 +55,7 @@ class CommandGroup(click.Group):
 
 def main() -> None:
     if sys.argv[1:2] not in (["model"], ["decompile"]):
-        # NumPy's idle threads would slow the start, and keep workers from being forked.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.update({**NO_IDLE_THREADS, **os.environ})
         gc.set_threshold(100_000)  # records are many, short-lived and free of cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take all of Unicode

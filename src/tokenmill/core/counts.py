@@ -1,6 +1,7 @@
 """Typed tallies that tasks keep apart, and that the driver adds up."""
 
 from collections.abc import Iterable
+from itertools import compress
 from typing import ClassVar, Self
 
 import msgspec
@@ -19,7 +20,7 @@ class Counts(msgspec.Struct, gc=False):
         return {name: count for name, count in counts if count or name in self.ALWAYS_SHOWN}
 
     def add(self, other: Self) -> None:
-        for name in self.__struct_fields__:
+        for name in compress(self.__struct_fields__, msgspec.structs.astuple(other)):
             ours, theirs = getattr(self, name), getattr(other, name)
             setattr(self, name, max(ours, theirs) if name in self.LARGEST else ours + theirs)
 

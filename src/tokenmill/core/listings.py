@@ -6,6 +6,7 @@ from typing import Literal, get_args
 Form = Literal["raw", "labelled"]
 FORMS: tuple[Form, ...] = get_args(Form)
 
+LISTING_STARTS = ("<", "# This is the assembly")
 HEADING = re.compile(r"^<([^\s<>]+)>:\r?$", re.MULTILINE)
 PADDING = re.compile(r"(?:(?:data16|cs) +)*(?:nop[wl]?\b|xchg +%ax,%ax)")
 # A jump's or call's own address, and a distance to some data.
@@ -29,7 +30,7 @@ def without_addresses(text: str) -> str:
 
     Any other text is returned as it is.
     """
-    if not (text.startswith(("<", "# This is the assembly")) and HEADING.search(text, 0, 400)):
+    if not (text.startswith(LISTING_STARTS) and HEADING.search(text, 0, 400)):
         return text
     if _LABELLED.search(text):  # its strings may spell anything
         return text

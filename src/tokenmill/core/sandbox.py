@@ -10,6 +10,7 @@ from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -52,6 +53,25 @@ class TemplateNamespace(Namespace):
         self.__dict__[name] = value
 
 
+class _Inlining(CodeGenerator):
+    """Looks up `message.role` without a call, which is much of the time that a template takes."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        self._look_up(node, node.attr, frame, super().visit_Getattr)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        self._look_up(node, key, frame, super().visit_Getitem)
+
+    def _look_up(self, node: Any, key: object, frame: Frame, usual: Callable[..., None]) -> None:
+        if not (isinstance(node.node, nodes.Name) and type(key) is str) or key in _DICT_ATTRIBUTES:
+            return usual(node, frame)
+        name = frame.symbols.ref(node.node.name)
+        self.write(f"({name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        usual(node, frame)
+        self.write(")")
+
+
 class TemplateSandbox(ImmutableSandboxedEnvironment):
     """Answers at once for what the sandbox always allows, and asks the sandbox about the rest."""
 
@@ -59,6 +79,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
+        self._compiled: dict[str, Callable[[dict[str, Any]], str]] = {}
         self.filters["tojson"] = _to_json
         self.globals.update(
             raise_exception=_raise_exception,
@@ -68,13 +89,14 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
 
     def renderer(self, source: str, variables: dict[str, Any]) -> Callable[..., str]:
         """Return a function from further variables, by keyword, to the rendered text."""
-        try:
-            render = self.compiled(self.parse(source))
-        except TemplateSyntaxError as error:
-            raise TokenmillError(
-                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
-            ) from None
-        constants = {**self.globals, **variables}
+        if source not in self._compiled:
+            try:
+                self._compiled[source] = self.compiled(self.parse(source))
+            except TemplateSyntaxError as error:
+                raise TokenmillError(
+                    f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+                ) from None
+        render, constants = self._compiled[source], {**self.globals, **variables}
         return lambda **given: render(constants | given)
 
     def compiled(self, tree: nodes.Template) -> Callable[[dict[str, Any]], str]:
@@ -109,6 +131,12 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         ):
             return obj(*args, **own_keywords(kwargs))
         return super().call(context, obj, *args, **kwargs)
+
+
+class ChatSandbox(TemplateSandbox):
+    """For chat templates. A class with look-ups of its own must not derive from it."""
+
+    code_generator_class = _Inlining
 
 
 def own_keywords(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,9 @@ class Buckets:
     def sorted(self) -> Iterator[Table]:
         for chunks in self._drain(-1):
             for entries in chunks:
-                order = entries["key"].argsort(kind="stable")
+                order = (keys := entries["key"]).argsort()  # several times as fast as a stable sort
+                if not np.diff(keys.take(order)).all():
+                    order = keys.argsort(kind="stable")
                 yield from (entries.take(order[n : n + CHUNK]) for n in range(0, len(order), CHUNK))
 
     def with_firsts(self) -> Iterator[tuple[Table, Table]]:

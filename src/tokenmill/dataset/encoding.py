@@ -23,6 +23,8 @@ Notes_contra = TypeVar("Notes_contra", bound=Counts, contravariant=True)
 
 class Encoder(Protocol[Notes_contra]):
     eos_id: int | None
+    # The field whose text is all that it needs of a record, if any. It then takes a `Run` too.
+    bulk_field: str | None
 
     def __call__(
         self, records: list[Record], reject: Reject, notes: Notes_contra, fields: FieldTally
@@ -84,7 +86,7 @@ class WriteShard(msgspec.Struct, Generic[Notes], omit_defaults=True):
             notes, fields = options.new_notes(), FieldTally(min(reader.files))
             screen, hits = self.screen, Hits()
             with ShardWriter(files, dtype, masked=options.masked, paired=options.paired) as writer:
-                for records in reader.batches():
+                for records in reader.batches(None if screen else encoder.bulk_field):
                     if screen:
                         records = screen.keep(records, encoder.texts, reader.reject, hits)
                     for documents in encoder(records, reader.reject, notes, fields):

@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import RecordError
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.dataset.tables import Table
-from tokenmill.sources.records import Record, content_hash
+from tokenmill.sources.records import PIECE_FIELDS, Record, content_hash
 
-# The fields that `tokenmill split` gives each piece.
-PIECE_FIELDS = ("split_document", "split_piece", "split_start")
 # The length from which a lone document may be cut for validation, and the mean for several.
 _LONG_ALONE, _LONG = 256, 4096
 

@@ -112,14 +112,19 @@ def _fill_gaps(window: _Pieces, rows: Table, seq_len: int) -> tuple[Table, Table
 def _best_fit(window: _Pieces, seq_len: int, key: int) -> Packed:
     lengths = window.spans["length"].astype(np.int64)
     rows = np.empty(len(lengths), np.int64)
-    rows[(-lengths).argsort(kind="stable")] = _best_fit_decreasing(lengths, seq_len)
+    rows[_stable_order(seq_len - lengths)] = _best_fit_decreasing(lengths, seq_len)
     pieces, rows = _fill_gaps(window, rows, seq_len)
     # The rows came out longest piece first, so they are shuffled again.
-    row_keys = scramble(rows, key)
-    order = row_keys.argsort(kind="stable")
+    row_keys = scramble(np.arange(rows.max() + 1), key).argsort().argsort()[rows]
+    order = _stable_order(row_keys)
     row_keys = row_keys[order]
     is_last = np.append(row_keys[1:] != row_keys[:-1], True)
     return Packed(pieces.take(order), np.flatnonzero(is_last) + 1)
+
+
+def _stable_order(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A stable argsort of values below 2**31, by a plain sort, which is several times as fast."""
+    return np.sort(values << 32 | np.arange(len(values))) & 0xFFFFFFFF
 
 
 def _best_fit_decreasing(lengths: NDArray[np.int64], seq_len: int) -> list[int]:

@@ -13,20 +13,22 @@ import msgspec
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.hashing import CheckedFile, value_checksum
 from tokenmill.core.progress import Advance, log, warn
+from tokenmill.dataset.sizing import engine_for, workers_for
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import Job
 from tokenmill.runner.output import Output
 from tokenmill.runner.receipts import Runner, Task, TaskFiles
+from tokenmill.sources.feed import Feed
 from tokenmill.sources.formats.format import Part
 from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.plan import Shard, plan_shards, workers_worth_starting
+from tokenmill.sources.plan import Shard, plan_shards
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import RecordCounts, Rejection, read_rejections
 from tokenmill.sources.rules import RejectionRules, strict_error
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.cuts import cuts_cleanly
-from tokenmill.tokenizer.report import FAST_ENGINE, EngineReport
+from tokenmill.tokenizer.report import FAST_ENGINES, EngineReport
 
 Made = TypeVar("Made")
 Made_co = TypeVar("Made_co", covariant=True)
@@ -142,7 +144,7 @@ class ShardedRun(Generic[Made]):
         shards: list[Shard] | None = None,
     ) -> None:
         self._output, self._work, self._files, self._reading = output, work, files, reading
-        self.shards = shards or plan_shards(files, reading)
+        self.shards = shards or plan_shards(files, reading, fed=True)
         common = value_checksum(work, reading, job.options["engine"])
         # Nothing shows that a file without a version is unchanged, so only a resume may reuse it.
         unversioned = value_checksum(job)
@@ -179,7 +181,7 @@ class ShardedRun(Generic[Made]):
                     f"{fault}. The reference engine does all of the work instead, which is slower."
                 )
                 done = self.runner.done
-                for key in [key for key in done if done[key].result.engine.name == FAST_ENGINE]:
+                for key in [key for key in done if done[key].result.engine.name in FAST_ENGINES]:
                     del done[key]
                 self._run(Tokenizer.load(tokenizer, "reference"), workers, label, strict, fault)
         except RunEnded as ended:
@@ -200,14 +202,24 @@ class ShardedRun(Generic[Made]):
     def _run(
         self, tokenizer: Tokenizer, workers: Workers, label: str, strict: bool, fault: str | None
     ) -> None:
-        parts = (part for task in self.runner.pending() for part in task.payload[0])
-        workers = msgspec.structs.replace(
-            workers,
-            most_processes=workers_worth_starting((self._files[p.file], p) for p in parts),
-            preload=partial(tokenizer.encode, "", parse_special=self._work.parse_special),
-        )
-        body = _ShardBody(self._work, tokenizer, self._reading, strict, fault)
-        self.runner.run(body, label, "B", workers, until=lambda r: r.engine.fault and not fault)
+        pending = [task.payload[0] for task in self.runner.pending()]
+        tokenizer = engine_for(tokenizer, self.shards, self._files, self._reading.limit)
+        workers = workers_for(workers, pending, self._files, tokenizer, self._work.parse_special)
+
+        def prepare(task: Task) -> Task:
+            shard, files = task.payload
+            return task._replace(payload=([feed.fed(files[p.file], p) for p in shard], files))
+
+        with Feed(self._output.kept, self._reading.encoding) as feed:
+            self.runner.run(
+                _ShardBody(self._work, tokenizer, self._reading, strict, fault),
+                label,
+                "B",
+                workers,
+                until=lambda result: result.engine.fault and not fault,
+                prepare=prepare,
+                release=lambda task: feed.release(task.payload[0][0]),
+            )
 
     def _lines_before(self, count: int) -> list[int]:
         """For each of the first `count` shards, the lines of its file that earlier ones cover."""

@@ -14,7 +14,8 @@ from tokenmill.sources.records import Record
 class Documents(msgspec.Struct):
     """What a batch of records became. Document `i` is `ids[offsets[i]:offsets[i + 1]]`.
 
-    `records[i]` is its record; a record may give several documents, next to each other.
+    `records[i]` is its record; a record may give several documents, next to each other. With
+    `lines`, `records` is a single `Run` instead, and `lines[i]` is the line of document `i`.
     `contents[i]` and `groups[i]` are 16-byte hashes: records with equal contents are duplicates,
     and those with equal groups stay in one split. Without a `mask`, every token trains.
     `pairs` has an entry for each document, if they are pairs.
@@ -27,6 +28,7 @@ class Documents(msgspec.Struct):
     groups: list[bytes]
     mask: NDArray[np.bool_] | None = None
     pairs: Table | None = None
+    lines: NDArray[np.int64] | None = None
 
     def trained_tokens(self) -> NDArray[np.int64]:
         """How many each document has."""
@@ -49,22 +51,19 @@ class ShardWriter(ExitStack):
         }
 
     def add(self, batch: Documents) -> None:
-        if not batch.records:
+        if not batch.contents:
             return
-        table = np.zeros(len(batch.records), DOCUMENT)
+        table = np.zeros(len(batch.contents), DOCUMENT)
         table["start"] = self.tokens + batch.offsets[:-1]
         table["length"], table["trained"] = np.diff(batch.offsets), batch.trained_tokens()
+        table["content"] = hashes = _hashes(batch.contents)
+        table["group"] = (hashes if batch.groups is batch.contents else _hashes(batch.groups))[:, 0]
         table["file"] = [record.file for record in batch.records]
-        table["line"] = [record.line for record in batch.records]
-        table["content"] = np.frombuffer(b"".join(batch.contents), "<u8").reshape(-1, 2)
-        table["group"] = np.frombuffer(b"".join(batch.groups), "<u8")[::2]
-        identities = np.fromiter(map(id, batch.records), np.uint64, len(table))
-        index = np.arange(len(table))
-        is_first = np.append(True, identities[1:] != identities[:-1])
-        table["sample"] = index - np.maximum.accumulate(index * is_first)
-        if batch.records[0] is self._last[0]:  # its documents began in the batch before
-            table["sample"][identities == identities[0]] += self._last[1] + 1
-        self._last = batch.records[-1], int(table["sample"][-1])
+        if batch.lines is None:
+            table["line"] = [record.line for record in batch.records]
+            table["sample"] = self._samples(batch.records)
+        else:
+            table["line"] = batch.lines
         if batch.pairs is not None:
             self._out["pairs"].write(raw(batch.pairs))
         if batch.mask is not None:
@@ -73,3 +72,18 @@ class ShardWriter(ExitStack):
         self._out["docs"].write(raw(table))
         self.documents += len(table)
         self.tokens += len(batch.ids)
+
+    def _samples(self, records: list[Record]) -> NDArray[np.int64]:
+        """How many documents each one's record had given before it."""
+        identities = np.fromiter(map(id, records), np.uint64, len(records))
+        index = np.arange(len(records))
+        is_first = np.append(True, identities[1:] != identities[:-1])
+        samples: NDArray[np.int64] = index - np.maximum.accumulate(index * is_first)
+        if records[0] is self._last[0]:  # its documents began in the batch before
+            samples[identities == identities[0]] += self._last[1] + 1
+        self._last = records[-1], int(samples[-1])
+        return samples
+
+
+def _hashes(digests: list[bytes]) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)

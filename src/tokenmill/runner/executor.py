@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import Literal, TypeVar, get_args
 
 import msgspec
@@ -49,16 +50,21 @@ def run_tasks(
     tasks: Sequence[Given],
     workers: Workers,
     on_progress: Advance = lambda amount: None,
+    prepare: Callable[[Given], Given] = lambda task: task,
 ) -> Generator[tuple[int, Returned], None, None]:
     """Yield each task's index and result as it finishes. Closing the generator stops the workers.
 
-    A task whose worker dies is run again, and so must be safe to repeat.
+    A task whose worker dies is run again, and so must be safe to repeat. `prepare` is called once
+    for each task, in order, shortly before a worker takes it.
     """
     if not tasks:
         return
+    task_at = cache(lambda index: prepare(tasks[index]))
     if workers.executor == "ray":
-        yield from run_on_ray(body, tasks, workers.count, on_progress)
+        yield from run_on_ray(body, task_at, len(tasks), workers.count, on_progress)
     else:
         count = min(workers.cores, workers.most_processes, len(tasks))
         threads = workers.cores // count
-        yield from run_locally(body, tasks, count, threads, on_progress, workers.preload)
+        yield from run_locally(
+            body, task_at, len(tasks), count, threads, on_progress, workers.preload
+        )

@@ -105,10 +105,14 @@ class _Stopped(BaseException):
 
 
 class InDriver:
-    """Puts what the driver has loaded to work. It stops at its next report of progress."""
+    """Puts what the driver has loaded to work. It stops at its next report of progress.
 
-    def __init__(self, body: Body, events: Events) -> None:
-        self._body, self._events = body, events
+    There it also waits while the driver has the `turn`: an engine that holds the interpreter would
+    otherwise delay each of the driver's reads and writes by a whole batch.
+    """
+
+    def __init__(self, body: Body, events: Events, turn: "threading.Lock") -> None:
+        self._body, self._events, self._turn = body, events, turn
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._stopping = False
@@ -116,7 +120,8 @@ class InDriver:
     def _advance(self, amount: int) -> None:
         if self._stopping:
             raise _Stopped
-        self._events.put((self, "progress", amount))
+        with self._turn:
+            self._events.put((self, "progress", amount))
 
     def _work(self) -> None:
         try:

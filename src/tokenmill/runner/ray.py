@@ -5,7 +5,8 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ def _cluster() -> Iterator[tuple[Any, dict[str, str]]]:
 
     The caller's connection comes first, then RAY_ADDRESS or `ray start`, then a private cluster.
     """
-    started = Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray", "ray_current_cluster")
+    system = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    started = Path(os.environ.get("RAY_TMPDIR", system), "ray", "ray_current_cluster")
     address = os.environ.get("RAY_ADDRESS")
     private = address == "local" or not (address or started.exists())
     if private and "ray" not in sys.modules:
@@ -75,14 +77,16 @@ def _cluster() -> Iterator[tuple[Any, dict[str, str]]]:
 
 def run_on_ray(
     body: Callable[[Any, Advance], Any],
-    tasks: Sequence[Any],
+    task_at: Callable[[int], Any],
+    tasks: int,
     workers: int | None,
     on_progress: Advance,
 ) -> Iterator[tuple[int, Any]]:
     with _cluster() as (ray, environment):
-        remote = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(_run)
+        # With any retries of its own, Ray would try without end what its memory monitor kills.
+        remote, deaths = ray.remote(num_cpus=1, max_retries=0)(_run), Counter[int]()
         body_reference = [ray.put(pickle.dumps(body))]
-        waiting = list(reversed(range(len(tasks))))
+        waiting = list(reversed(range(tasks)))
         running: dict[Any, int] = {}
         # Waiting tasks are what makes an autoscaling cluster grow.
         most = workers or max(2 * int(ray.cluster_resources().get("CPU", 0)), _LEAST_IN_FLIGHT)
@@ -90,7 +94,7 @@ def run_on_ray(
             while waiting or running:
                 while waiting and len(running) < most:
                     index = waiting.pop()
-                    task = pickle.dumps(tasks[index])
+                    task = pickle.dumps(task_at(index))
                     running[remote.remote(body_reference, task, environment)] = index
                 [finished], _ = ray.wait(list(running))
                 index = running.pop(finished)
@@ -99,7 +103,11 @@ def run_on_ray(
                 except ray.exceptions.RayTaskError:
                     raise
                 except ray.exceptions.RayError:
-                    raise WorkerDied(ATTEMPTS) from None
+                    deaths[index] += 1
+                    if deaths[index] == ATTEMPTS:
+                        raise WorkerDied(ATTEMPTS) from None
+                    waiting.append(index)
+                    continue
                 if error:
                     raise error
                 on_progress(amount)

@@ -142,16 +142,22 @@ class Runner(Generic[Result]):
         workers: Workers,
         *,
         until: Callable[[Result], object] = lambda result: False,
+        prepare: Callable[[Task], Task] = lambda task: task,
+        release: Callable[[Task], None] = lambda task: None,
     ) -> None:
-        """Do the pending tasks, or stop at the first whose result satisfies `until`."""
+        """Do the pending tasks, or stop at the first whose result satisfies `until`.
+
+        The driver calls `prepare` shortly before each task, in order, and `release` after it.
+        """
         root, tasks = self._output.root, self.pending()
         body = _Body(work, root, self._output.kept.relative_to(root).as_posix())
         stopped: dict[int, TaskStopped] = {}
         with (
             progress(label, sum(task.size for task in tasks), unit) as advance,
-            closing(run_tasks(body, tasks, workers, advance)) as outcomes,
+            closing(run_tasks(body, tasks, workers, advance, prepare)) as outcomes,
         ):
             for index, outcome in outcomes:
+                release(tasks[index])
                 if isinstance(outcome, TaskStopped):
                     stopped[index] = outcome
                 else:

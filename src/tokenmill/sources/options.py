@@ -26,7 +26,7 @@ class ReadOptions(msgspec.Struct, frozen=True):
 
     Plain text goes under `text_field`, and a document of more than `huge_document` bytes is read in
     sections. `columns` has the names or dotted paths of the fields that are needed, which spares
-    decoding a table's other columns.
+    decoding a table's other columns. With `bulk_field`, a format may yield a `Run` of its texts.
     """
 
     text_field: str = "text"
@@ -36,6 +36,7 @@ class ReadOptions(msgspec.Struct, frozen=True):
     limit: int | None = None
     huge_document: int = HUGE_DOCUMENT
     where: str | None = None
+    bulk_field: str | None = None
 
     def __post_init__(self) -> None:
         if (condition := self.condition()) and self.columns is not None:

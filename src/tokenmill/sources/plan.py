@@ -11,7 +11,6 @@ shards, a change to one file must leave those of the others as they were:
 """
 
 import math
-from collections.abc import Iterable
 from itertools import pairwise
 
 from tokenmill.core.permutation import derive_key
@@ -26,24 +25,30 @@ _SHARDS_AIMED_AT = 256
 _SHARDS_OF_A_SMALL_CORPUS = 64
 _MOST_OVERSHOOT = 4
 _USUAL_COMPRESSION = 4
+_BEST_COMPRESSION = 16
 _COST_OF_A_FILE = 4096
+_SHARE_WORTH_FEEDING = 1 / 3
 
 Shard = list[Part]
 
 
-def plan_shards(files: list[InputFile], options: ReadOptions) -> list[Shard]:
+def plan_shards(files: list[InputFile], options: ReadOptions, *, fed: bool = False) -> list[Shard]:
+    """With `fed`, a `Feed` will serve the parts, so a compressed file may be divided too."""
     if options.limit:
         return [[Part(index, file.size) for index, file in enumerate(files)]]
     total = sum(file.size for file in files)
     shard_bytes = max(min(total // _SHARDS_AIMED_AT, LARGEST_SHARD), SMALLEST_SHARD)
-    aim = min(sum(map(_cost, files)) / _SHARDS_OF_A_SMALL_CORPUS, shard_bytes)
+    total_cost = sum(map(_cost, files))
+    aim = min(total_cost / _SHARDS_OF_A_SMALL_CORPUS, shard_bytes)
     shards: list[Shard] = []
     room = 0.0
     for index, file in enumerate(files):
         draw, cost = derive_key(file.version or file.location, file.size) / 2**64, _cost(file)
         if cost >= aim:
             step = SMALLEST_SHARD << int(math.log2(shard_bytes / SMALLEST_SHARD) + draw)
-            shards += [[part] for part in _parts(index, file, options, step)]
+            # Many archives are unpacked sooner by a worker each than by one reader.
+            unpacks = fed and cost > _SHARE_WORTH_FEEDING * total_cost
+            shards += [[part] for part in _parts(index, file, options, step, unpacks)]
             room = 0
             continue
         if room <= 0:
@@ -54,9 +59,13 @@ def plan_shards(files: list[InputFile], options: ReadOptions) -> list[Shard]:
     return shards
 
 
-def workers_worth_starting(files: Iterable[tuple[InputFile, Part]]) -> int:
+def cost_of(shard: Shard, files: list[InputFile]) -> int:
+    """About as many bytes of text as take the same time."""
+    return sum(_cost(files[p.file]) * p.size // max(files[p.file].size, 1) for p in shard)
+
+
+def workers_worth_starting(cost: int) -> int:
     """A process takes as long to start as the smallest part of a large file takes to encode."""
-    cost = sum(_cost(file) * part.size // max(file.size, 1) for file, part in files)
     return max(math.ceil(cost / SMALLEST_SHARD), 1)
 
 
@@ -64,15 +73,31 @@ def _cost(file: InputFile) -> int:
     return _COST_OF_A_FILE + file.size * (_USUAL_COMPRESSION if file.is_named_compressed else 1)
 
 
-def _parts(index: int, file: InputFile, options: ReadOptions, step: int) -> list[Part]:
+def _parts(
+    index: int, file: InputFile, options: ReadOptions, step: int, unpacks: bool
+) -> list[Part]:
     starts = [(0, False)]
     if file.size > step and not file.is_named_compressed:
         with open_input(file, options.encoding) as (format, stream):
             if stream.plain:
                 starts = list(format.starts(stream, step, options))
+    elif unpacks and file.is_named_compressed:
+        starts = [(start, False) for start in range(0, _unpacked_size(file, options), step)]
     sizes = [file.size * n // len(starts) for n in range(len(starts) + 1)]
     ends = [start for start, _ in starts[1:]] + [None]
     return [
         Part(index, last - first, start, end, inside)
         for (start, inside), end, (first, last) in zip(starts, ends, pairwise(sizes), strict=True)
     ]
+
+
+def _unpacked_size(file: InputFile, options: ReadOptions) -> int:
+    """A guess from how its start unpacks, or 1 if it is not to be divided.
+
+    A guess that is too high leaves empty parts, and one that is too low a large last part.
+    """
+    with open_input(file, options.encoding) as (format, stream):
+        wanted = 2 * SMALLEST_SHARD
+        if not format.is_lines(stream) or len(stream.reader.read(wanted)) < wanted:
+            return 1
+        return file.size * min(math.ceil(wanted / stream.stored_position()), _BEST_COMPRESSION)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+import msgspec
+
 from tokenmill.core.errors import RecordError
 from tokenmill.core.progress import Advance
 from tokenmill.runner.receipts import TaskStopped
-from tokenmill.sources.formats import open_input
+from tokenmill.sources.feed import open_part
 from tokenmill.sources.formats.format import CanCut
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions, UnreadableRest
 from tokenmill.sources.plan import Shard
-from tokenmill.sources.records import FILTERED, Record, RecordCounts, Rejection
+from tokenmill.sources.records import FILTERED, Record, RecordCounts, Rejection, Run
 
 _BATCH_BYTES = 2**20
 _BATCH_RECORDS = 4096
@@ -52,10 +54,18 @@ class ShardReader:
         self.counts.reject(error.reason)
         self._rejected.append((record, error))
 
-    def batches(self) -> Iterator[list[Record]]:
+    def batches(self, bulk_field: str | None = None) -> Iterator[list[Record]]:
+        """Where only the text in `bulk_field` is needed, a batch may be a single `Run`."""
+        options, size = self._options, 0
+        if bulk_field and not (self.condition or options.limit):
+            options = msgspec.structs.replace(options, bulk_field=bulk_field)
         batch: list[Record] = []
-        size = 0
-        for record in self._records():
+        for record in self._records(options):
+            if type(record) is Run:
+                yield from self._hand_out(batch, len(batch))
+                yield from self._hand_out([record], len(record.texts))
+                batch, size = [], 0
+                continue
             batch.append(record)
             size += record.size
             if (
@@ -63,13 +73,13 @@ class ShardReader:
                 or len(batch) >= _BATCH_RECORDS
                 or (record.error and isinstance(record.error, UnreadableRest))
             ):
-                yield from self._hand_out(batch)
+                yield from self._hand_out(batch, len(batch))
                 batch, size = [], 0
-        yield from self._hand_out(batch)
+        yield from self._hand_out(batch, len(batch))
 
-    def _hand_out(self, batch: list[Record]) -> Iterator[list[Record]]:
-        self.counts.read += len(batch)
-        self.counts.kept += len(batch)
+    def _hand_out(self, batch: list[Record], count: int) -> Iterator[list[Record]]:
+        self.counts.read += count
+        self.counts.kept += count
         for record in batch:
             if self.condition and not record.error:
                 try:
@@ -88,13 +98,11 @@ class ShardReader:
                 raise RunEnded(rejection)
             self._on_rejection(rejection)
 
-    def _records(self) -> Iterator[Record]:
-        left = self._options.limit or -1
-        for part in self._shard:
-            with open_input(self.files[part.file], self._options.encoding) as (format, stream):
-                if not format.binary:
-                    stream.expect(part.end or stream.file.size)
-                records = format.read(stream, part, self._options, self._can_cut)
+    def _records(self, options: ReadOptions) -> Iterator[Record]:
+        left = options.limit or -1
+        for stored in self._shard:
+            with open_part(self.files[stored.file], stored, options) as (format, stream, part):
+                records = format.read(stream, part, options, self._can_cut)
                 origin, reported, unreported = None, 0, 0
                 try:
                     while left:
@@ -102,7 +110,7 @@ class ShardReader:
                         record.file = part.file
                         left -= 1
                         yield record
-                        if (unreported := unreported + record.size) >= _BATCH_BYTES:
+                        if (unreported := unreported + record.size) >= _BATCH_BYTES // 2:
                             position = stream.stored_position()
                             origin = position if origin is None else origin
                             done = min(max(position - origin, reported), part.size)

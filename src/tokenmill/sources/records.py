@@ -12,6 +12,8 @@ import xxhash
 from tokenmill.core.errors import RecordError, TokenmillError
 
 TEXT_FIELDS = ("text", "content")
+# The fields that `tokenmill split` gives each piece.
+PIECE_FIELDS = ("split_document", "split_piece", "split_start")
 
 # The reasons for which a sound record is not kept, because the user or the data asks for that.
 DUPLICATE = "duplicate"
@@ -75,6 +77,15 @@ class Record(msgspec.Struct, gc=False):
     def describe_fields(self) -> str:
         names = [repr(name[:40]) for name in list(self.fields)[:20]]
         return f"fields found: {', '.join(names) or 'none'}"
+
+
+class Run(Record):
+    """Sound records on consecutive lines, read in bulk: all that is kept of each is its text.
+
+    They have the same field names. `fields` and `line` are the first's, and `size` is that of all.
+    """
+
+    texts: list[str] = []
 
 
 def _follow(value: Any, path: str) -> Any:

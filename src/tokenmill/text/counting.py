@@ -15,11 +15,12 @@ from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.core.progress import Advance, progress, warn
 from tokenmill.dataset.encoding import Encoder, EncoderOptions
 from tokenmill.dataset.fields import FieldTally
+from tokenmill.dataset.sizing import engine_for, workers_for
 from tokenmill.dataset.writer import Documents
 from tokenmill.runner.executor import Workers, run_tasks
 from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.plan import Shard, plan_shards, workers_worth_starting
+from tokenmill.sources.plan import Shard, plan_shards
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import Record, RecordCounts, Rejection
 from tokenmill.text.encoder import TextEncoder, TextOptions
@@ -183,14 +184,12 @@ class Counting(msgspec.Struct, dict=True):
         """Every shard's count, in order, with its lines counted from the start of their file."""
         shards = plan_shards(files, self.reading)
         tasks = [(shard, {part.file: files[part.file] for part in shard}) for shard in shards]
-        workers = msgspec.structs.replace(
-            workers,
-            most_processes=workers_worth_starting((files[p.file], p) for s in shards for p in s),
-            preload=partial(self.tokenizer.encode, "", parse_special=self.options.parse_special),
-        )
+        tokenizer = engine_for(self.tokenizer, shards, files, self.reading.limit)
+        sized = workers_for(workers, shards, files, tokenizer, self.options.parse_special)
+        body = msgspec.structs.replace(self, tokenizer=tokenizer)
         with (
             progress("Counting", sum(file.size for file in files)) as advance,
-            closing(run_tasks(msgspec.structs.replace(self), tasks, workers, advance)) as results,
+            closing(run_tasks(body, tasks, sized, advance)) as results,
         ):
             counts = [count for _, count in sorted(results, key=lambda result: result[0])]
         require_unchanged(files)

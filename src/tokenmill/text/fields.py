@@ -11,7 +11,10 @@ _BETWEEN_FIELDS = "\n\n"
 
 
 class TextChoice:
-    """`--field` and `--text`. `columns` are the fields to read, or None for all."""
+    """`--field` and `--text`. `columns` are the fields to read, or None for all.
+
+    `usual` is the field that is the whole text wherever it holds one, if there is such a field.
+    """
 
     def __init__(self, field: str | Sequence[str] | None, text: str | None) -> None:
         self._paths = [field] if isinstance(field, str) and field else list(field or ())
@@ -27,10 +30,10 @@ class TextChoice:
             if (columns := self._template.names) == []:
                 raise TokenmillError("--text names no field. Write one as in '{{ title }}'.")
             self.columns = columns
-        self._usual = None if text is not None or len(self._paths) > 1 else self.plain_name
+        self.usual = None if text is not None or len(self._paths) > 1 else self.plain_name
 
     def text(self, record: Record) -> str:
-        text = record.fields.get(self._usual)  # type: ignore[arg-type]
+        text = record.fields.get(self.usual)  # type: ignore[arg-type]
         if text and type(text) is str:
             return text
         if not self._paths and not self._template:
@@ -53,12 +56,13 @@ class TextChoice:
         firsts = dict(zip(reversed(layouts), reversed(records), strict=True))
         if not self._paths and not self._template and any(map(_has_two_texts, firsts)):
             for record in records:  # which of them was used depends on the values
-                self._tally(record, 1, fields)
+                self.tally_alike(record, 1, fields)
             return
         for layout, count in Counter(layouts).items():
-            self._tally(firsts[layout], count, fields)
+            self.tally_alike(firsts[layout], count, fields)
 
-    def _tally(self, record: Record, count: int, fields: FieldTally) -> None:
+    def tally_alike(self, record: Record, count: int, fields: FieldTally) -> None:
+        """Enter `count` records whose fields are like those of the first, `record`."""
         if self._template:
             used = read = self._template.reads(record)
         elif self._paths:

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.dataset.holdout import PIECE_FIELDS
-from tokenmill.sources.records import Record, content_hash
+from tokenmill.sources.records import PIECE_FIELDS, Record, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -8,12 +8,12 @@ from tokenmill.core.options import Flag, OutputFolder, Separator, Template, Wher
 from tokenmill.core.progress import warn
 from tokenmill.dataset.building import DatasetBuild, RowOptions
 from tokenmill.dataset.exclusion.options import NGRAM, Exclude, ExcludeFields, ExcludeOptions
-from tokenmill.dataset.holdout import PIECE_FIELDS
 from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.summary import DatasetSummary
 from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.sources.find import Inputs
 from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.records import PIECE_FIELDS
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.text.encoder import TextNotes, TextOptions
 from tokenmill.text.fields import TextChoice

@@ -18,6 +18,8 @@ from tokenmill.tokenizer.files import (
     CONFIG_FILE,
     EXTENSION_FILE,
     GENERATION_FILE,
+    JSON_FILE,
+    SENTENCEPIECE_FILE,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     Found,
@@ -29,6 +31,8 @@ from tokenmill.tokenizer.files import (
 )
 from tokenmill.tokenizer.folder import Settled, settle
 from tokenmill.tokenizer.kinds import open_kind
+from tokenmill.tokenizer.kinds.kind import Workload
+from tokenmill.tokenizer.remembered import Remembered
 from tokenmill.tokenizer.report import EngineReport
 from tokenmill.tokenizer.spelling import Spelling
 from tokenmill.tokenizer.widths import TokenWidths
@@ -65,7 +69,8 @@ class Tokenizer:
         self.origin: FolderOrigin | None = None
         self.config = json_object(files, CONFIG_FILE)
         self.file_kind = open_kind(files, name)
-        self._engine = CheckedEngine(self.file_kind, engine)
+        self._engines: dict[Workload, CheckedEngine] = {}
+        self._use("undivided")
         self.kind = self.file_kind.name
         self.special_tokens = self.file_kind.special_tokens
         self.added_tokens = self.file_kind.added_tokens
@@ -93,7 +98,21 @@ class Tokenizer:
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.files, self.name, self.engine)
+        return _for_workload, (self.files, self.name, self.engine, self._workload)
+
+    def _use(self, workload: Workload) -> None:
+        self._workload = workload = "tiny" if self.engine == "reference" else workload
+        if workload not in self._engines:
+            main = (self.files.get(name, b"") for name in (JSON_FILE, SENTENCEPIECE_FILE))
+            self._engines[workload] = CheckedEngine(self.file_kind, workload, Remembered(main))
+        self._engine = self._engines[workload]
+
+    def for_workload(self, workload: Workload) -> "Tokenizer":
+        """The same tokenizer, on the engine that is soonest done with that much text."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._use(workload)
+        return other
 
     def save(self, folder: str | Path) -> None:
         """Write its files into `folder`.
@@ -261,6 +280,12 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """The same for tokenizers whose ids mean the same, however their files were saved."""
         return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.file_kind.tokens))
+
+
+def _for_workload(
+    files: dict[str, bytes], name: str, engine: EngineChoice, workload: Workload
+) -> Tokenizer:
+    return Tokenizer(files, name, engine).for_workload(workload)
 
 
 TokenizerSource = Annotated[str | Path | Tokenizer, Flag("TOKENIZER", "--tokenizer")]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,11 @@ LONG_TEXT = 2**22
 _PART = 2**20
 _CONTEXT = 512
 _CUTS_TRIED = 16
-_LINE_ENDS = re.compile(r"(?<=\S)(\r?\n){1,4}(?=[ \t]{0,64}\S)")
+# Where to try a cut, best first: at line ends, at a space between words, before punctuation.
+_PLACES = [
+    re.compile(pattern)
+    for pattern in (r"(?<=\S)(\r?\n){1,4}(?=[ \t]{0,64}\S)", r"(?<=\S)\s(?=\S)", r"(?<=\w)[^\w\s]")
+]
 
 
 def cuts_cleanly(tokenizer: Tokenizer, parse_special: bool, before: str, after: str) -> bool:
@@ -48,9 +53,9 @@ def encode_after(
 
 def _clean_cuts(tokenizer: Tokenizer, parse_special: bool, text: str) -> Iterator[int]:
     for first in range(_PART, len(text) - _PART, _PART) if len(text) > LONG_TEXT else ():
-        line_ends = _LINE_ENDS.finditer(text, first, first + _PART // 2)
-        tried = zip(range(_CUTS_TRIED), line_ends, strict=False)
-        for cut in (cut for _, found in tried for cut in found.span()):
+        matches = (place.finditer(text, first, first + _PART // 2) for place in _PLACES)
+        tried = (found for each in matches for found in islice(each, _CUTS_TRIED))
+        for cut in (cut for found in tried for cut in found.span()):
             before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
             if cuts_cleanly(tokenizer, parse_special, before, after):
                 yield cut

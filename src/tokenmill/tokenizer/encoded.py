@@ -34,6 +34,26 @@ class Encoded(NamedTuple):
     def equals(self, other: "Encoded") -> bool:
         return np.array_equal(self.ids, other.ids) and np.array_equal(self.offsets, other.offsets)
 
+    def holding(self, token_id: int) -> list[int]:
+        """The indices of the texts that have this id."""
+        before = np.flatnonzero(self.ids == token_id).searchsorted(self.offsets)
+        return np.flatnonzero(np.diff(before)).tolist()
+
+    def differences(self, other: "Encoded") -> list[int]:
+        """The indices of the texts that have other ids there."""
+        if self.equals(other):
+            return []
+        return [n for n in range(len(self.lengths)) if not np.array_equal(self.of(n), other.of(n))]
+
+    def with_others(self, indices: Sequence[int], others: "Encoded") -> "Encoded":
+        """The texts at `indices`, which rise, get the ids of those in `others`."""
+        lengths, parts, start = self.lengths, [], 0
+        lengths[list(indices)] = others.lengths
+        for number, index in enumerate(indices):
+            parts += [self.ids[start : self.offsets[index]], others.of(number)]
+            start = self.offsets[index + 1]
+        return Encoded(np.concatenate([*parts, self.ids[start:]]), np.append(0, lengths.cumsum()))
+
     def replace(
         self, places: NDArray[np.int64], table: "Encoded", entries: NDArray[np.uint32]
     ) -> "Encoded":

@@ -1,37 +1,43 @@
-"""fastokens, through its private native class: the public one gives no flat arrays."""
+"""A fast engine, with what it takes to give the reference's ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
+from tokenmill.tokenizer.natives import Fastokens, Gigatoken, Refused
 from tokenmill.tokenizer.spelling import SPACE
+from tokenmill.tokenizer.texts import DIVIDER, Texts
 
-# A byte that the vocabulary lacks, and a text that is too much for a pattern.
-_ERRORS_OF_ONE_TEXT = re.compile("has no token in vocabulary|PCRE2.*limit")
-# Samples of what the engine may misread, each with what marks a text that has it. PCRE2 takes
-# U+180E for white space, and a word that spells a token is looked up before any merge.
-_DISPUTED = {"\u180e": "\u180e", "<0x41>": "<0x"}
+# A sample of what an engine may misread, with what marks a text that has it: a word that spells a
+# token is looked up before any merge.
+_DISPUTED = {"<0x41>": "<0x"}
 _SPECIALS_TRIED = 4
+
+Encode = Callable[[Sequence[str], bool], Encoded]
 
 
 class FastEngine:
     """Encodes by `spec`, and hands to the reference the texts that the engine refuses."""
 
     def __init__(self, spec: FastSpec, kind: Kind) -> None:
-        from fastokens._native import Tokenizer
-
-        self._native = Tokenizer.from_json_str(spec.json.decode())
-        self._first_stand_in, self._stand_ins = spec.first_stand_in, spec.stand_ins
-        self._kind = kind
+        self.spec, self._kind = spec, kind
+        self._native = Gigatoken(spec, kind) if spec.engine == "gigatoken" else Fastokens(spec)
+        self._stand_ins = Encoded.from_lists(spec.stand_ins)
         # By mode, the starts of the texts that get no prefix.
-        self._unprefixed: dict[bool, tuple[str, ...]] = {}
-        if spec.prefix_first:
+        self._unprefixed: dict[bool, tuple[str, ...]] = {False: (), True: ()}
+        if spec.prefix == "first":
             plain = set(kind.added_tokens).difference(kind.special_tokens)
             self._unprefixed = {False: (" ", SPACE, *plain), True: (" ", SPACE, *kind.added_tokens)}
         self._misread: dict[bool, list[str]] = {False: [], True: []}
+
+    @cached_property
+    def _detour(self) -> "FastEngine":
+        return FastEngine(self.spec.detour or self.spec, self._kind)
 
     def avoid_misreadings(self, parse_special: bool) -> None:
         """Try what this engine is known to misread. Texts with what it does go to the reference."""
@@ -48,25 +54,50 @@ class FastEngine:
                 self._misread[parse_special].append(mark)
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
+        given = Texts.of(texts)
+        prepared, aside = self._native.prepare(given)
+        aside = aside.union(*map(given.holding, self._misread[parse_special]))
         try:
-            if not any(mark in text for mark in self._misread[parse_special] for text in texts):
-                return self._encode(texts, parse_special)
-        except ValueError as error:
-            if not _ERRORS_OF_ONE_TEXT.search(str(error)):
-                raise
-        if len(texts) == 1:
-            return self._kind.encode(texts, parse_special)
-        halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
-        return Encoded.join([self.encode(half, parse_special) for half in halves])
+            encoded = self._encode(prepared.with_others(dict.fromkeys(aside, "")), parse_special)
+        except Refused:
+            if len(texts) == 1:
+                return self._kind.encode(texts, parse_special)
+            halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+            return Encoded.join([self.encode(half, parse_special) for half in halves])
+        return redone(encoded, texts, aside, self._kind.encode, parse_special)
 
-    def _encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
-        if starts := self._unprefixed.get(parse_special):
-            texts = [text if not text or text.startswith(starts) else f" {text}" for text in texts]
-        ids, offsets = self._native.encode_batch_flat(
-            list(texts), split_special_tokens=not parse_special
-        )
-        encoded = Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
-        if self._stand_ins is None:
+    def _encode(self, texts: Texts, parse_special: bool) -> Encoded:
+        if self.spec.prefix:
+            starts = self._unprefixed[parse_special]
+            texts = Texts([t if not t or t.startswith(starts) else f" {t}" for t in texts])
+        encoded, first = self._native.encode(texts, parse_special), self.spec.first_stand_in
+        if self.spec.detour:
+            detoured = encoded.holding(self.spec.detour_id)
+            return redone(encoded, texts, detoured, self._encode_by_lines, parse_special)
+        if not self.spec.stand_ins:
             return encoded
-        places = np.flatnonzero(encoded.ids >= self._first_stand_in)
-        return encoded.replace(places, self._stand_ins, encoded.ids[places] - self._first_stand_in)
+        places = np.flatnonzero(encoded.ids >= first)
+        return encoded.replace(places, self._stand_ins, encoded.ids[places] - first)
+
+    def _encode_by_lines(self, texts: Sequence[str], parse_special: bool) -> Encoded:
+        starts = re.escape(self.spec.runs_on.replace(SPACE, f"{SPACE} ") + DIVIDER)
+        divided = list(map(re.compile(f"(?<=\n)(?![{starts}])").split, texts))
+        lines = Texts(chain.from_iterable(divided))
+        encoded = self._native.encode(lines, parse_special)
+        detoured = encoded.holding(self.spec.detour_id)
+        ids, offsets = redone(encoded, lines, detoured, self._detour.encode, parse_special)
+        return Encoded(ids, offsets[np.cumsum([0, *map(len, divided)])])
+
+
+def redone(
+    encoded: Encoded,
+    texts: Sequence[str],
+    indices: Collection[int],
+    encode: Encode,
+    parse_special: bool,
+) -> Encoded:
+    """`encoded`, with the ids of the texts at `indices` from another engine."""
+    if not indices:
+        return encoded
+    chosen = sorted(indices)
+    return encoded.with_others(chosen, encode([texts[index] for index in chosen], parse_special))

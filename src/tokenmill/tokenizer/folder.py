@@ -48,7 +48,7 @@ from tokenmill.tokenizer.kinds import open_kind
 from tokenmill.tokenizer.kinds.json import frame_of
 from tokenmill.tokenizer.patterns import PATTERNS, misfit
 from tokenmill.tokenizer.sentencepiece_json import with_prefix_scheme
-from tokenmill.tokenizer.specs import Spec, framing, stages_of
+from tokenmill.tokenizer.specs import Spec, framing, parts_of, stages_of
 from tokenmill.tokenizer.spelling import SPACE
 
 STOCK_CLASS = "PreTrainedTokenizerFast"
@@ -130,7 +130,7 @@ class _Folder:
         """The tokenizer.json to settle. A file that needs none, or is no such thing, gives None."""
         files, config = self._files, self._config
         if JSON_FILE in files:
-            parts: Spec = msgspec.json.decode(files[JSON_FILE], type=dict[str, msgspec.Raw])
+            parts: Spec = parts_of(files[JSON_FILE])
             return parts if "model" in parts and (config or self._model) else None
         if RANKS_FILE in files:
             raise TokenmillError(

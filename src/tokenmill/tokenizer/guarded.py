@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,6 +38,8 @@ class Guard:
         self._originals = {stand_in: token for token, stand_in in self._stand_ins.items()}
         self.triggers = [*tokens, _STEM]
         self.search = any_of(self.triggers).search
+        in_json = (msgspec.json.encode(trigger).decode()[1:-1] for trigger in self.triggers)
+        self._search_json = any_of(in_json).search
         self._tokens = any_of(tokens)
         self._hidden = any_of(self._originals)
         # Any character may become the unknown token, so that one cannot be counted.
@@ -45,6 +48,13 @@ class Guard:
         self._counted = any_of(counted)
         self._is_counted = np.zeros(tokenizer.vocab_size, bool)
         self._is_counted[list(counted.values())] = True
+
+    def may_be_in(self, value: Any) -> bool:
+        """A quick look at a JSON value, for whether `escape` could change it."""
+        try:
+            return bool(self._search_json(msgspec.json.encode(value).decode()))
+        except (TypeError, ValueError, RecursionError):
+            return True
 
     def escape(self, value: Any) -> Any:
         """Return a text, or any JSON value, with stand-ins for the guarded tokens."""

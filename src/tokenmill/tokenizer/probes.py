@@ -1,5 +1,7 @@
 """Texts on which a fast engine must agree with the reference before it is used."""
 
+import unicodedata
+
 from tokenmill.tokenizer.kinds.kind import Kind
 
 AWKWARD = [
@@ -34,6 +36,8 @@ def probe_texts(kind: Kind) -> list[str]:
     return [
         *AWKWARD,
         "\n".join(AWKWARD),
+        # Later, only characters beyond these count as new.
+        *(f"a{c}'s  {c}.a{c}1" for c in map(chr, range(0x80))),
         *words[:50],
         *marks,
         *(joint.join(words) for joint in ("", " ", "\n")),
@@ -46,3 +50,13 @@ def probe_texts(kind: Kind) -> list[str]:
 def in_context(token: str) -> str:
     """A token beside letters, spaces, line ends and itself, and all but its last character."""
     return f"{token}a {token} b\n{token}{token}\n {token[:-1]}"
+
+
+def beside_others(character: str) -> str:
+    """A text whose ids show a character's class, and how it is normalised."""
+    return f"a{character}'s  {character}.a{character}\u0334"
+
+
+def is_plain_letter(character: str) -> bool:
+    """Whether it has no case, and has been a letter in every Unicode that an engine may know."""
+    return unicodedata.ucd_3_2_0.category(character) == unicodedata.category(character) == "Lo"

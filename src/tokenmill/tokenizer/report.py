@@ -2,7 +2,7 @@
 
 import msgspec
 
-FAST_ENGINE = "fastokens"
+FAST_ENGINES = ("fastokens", "gigatoken")
 
 
 class EngineReport(msgspec.Struct):
@@ -30,5 +30,6 @@ class EngineReport(msgspec.Struct):
 def engine_lines(name: str, checked_share: float, fault: str | None) -> list[str]:
     """For a summary in the terminal."""
     checked = f"{checked_share:.2%} of the text checked against the reference"
-    line = f"Engine     {name}, {checked if FAST_ENGINE in name else 'the reference'}"
+    is_fast = any(engine in name for engine in FAST_ENGINES)
+    line = f"Engine     {name}, {checked if is_fast else 'the reference'}"
     return [line, f"           after {fault}"] if fault else [line]

@@ -4,7 +4,6 @@ It runs in a process of its own, and its verdict is remembered. The answer only 
 warning, so no output depends on whether transformers is there.
 """
 
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -12,14 +11,12 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
-from tokenmill.core.hashing import checksum, value_checksum
+from tokenmill.core.cache import CacheEntry, installed
+from tokenmill.core.hashing import checksum
 from tokenmill.core.progress import log, warn
-from tokenmill.runner.ledger import load, save
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import CONFIG_FILE, MODEL_CONFIG_FILE, json_object
 from tokenmill.tokenizer.probes import AWKWARD, in_context
@@ -112,13 +109,14 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
             "compared with its."
         )
     elif verdict.difference:
-        version = importlib.metadata.version("transformers")
+        from importlib.metadata import version
+
         warn(
             f"AutoTokenizer gives other ids than the files of {tokenizer.name} say, as "
-            f"{verdict.name} in transformers {version}: {verdict.difference}. tokenmill "
-            "follows the files. To serve these ids, load a dataset's tokenizer folder with "
-            "PreTrainedTokenizerFast. To train on AutoTokenizer's, save it with save_pretrained, "
-            "and give -t that folder."
+            f"{verdict.name} in transformers {version('transformers')}: {verdict.difference}. "
+            "tokenmill follows the files. To serve these ids, load a dataset's tokenizer folder "
+            "with PreTrainedTokenizerFast. To train on AutoTokenizer's, save it with "
+            "save_pretrained, and give -t that folder."
         )
     return verdict
 
@@ -137,22 +135,15 @@ def compare_with_transformers(
         return None
     if model_type == json_object(files, MODEL_CONFIG_FILE).get("model_type"):
         model_type = None
-    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     contents = {name: checksum([content]) for name, content in files.items()}
     known = contents, revision and address, tokenizer.content_hash, model_type
-    key = value_checksum(*known, versions, _SCRIPT, AWKWARD)
-    cache = Path(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenmill/served", key
-    ).expanduser()
-    verdict = None
-    with suppress(OSError):  # a cache that cannot be read or written costs only time
-        verdict = load(cache, Verdict)
-    if verdict is None:
+
+    def compare() -> Verdict:
         log.info("Comparing with AutoTokenizer, which is done once for each tokenizer.")
-        verdict = _compare(tokenizer, address, revision=revision, beside=model_type)
-        with suppress(OSError):
-            save(cache, verdict)
-    return verdict
+        return _compare(tokenizer, address, revision=revision, beside=model_type)
+
+    libraries = installed("transformers", "tokenizers")
+    return CacheEntry("served", known, libraries, _SCRIPT, AWKWARD).read_or_make(Verdict, compare)
 
 
 def _compare(tokenizer: Tokenizer, address: str, **options: str | None) -> Verdict:

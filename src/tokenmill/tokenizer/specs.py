@@ -10,6 +10,28 @@ from tokenmill.tokenizer.spelling import BYTE_TOKEN
 Spec = dict[str, Any]
 
 
+def parts_of(content: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+    """A JSON object with its values unparsed: a large model takes half a second to parse."""
+    return msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+
+
+class _Pair(msgspec.Struct, array_like=True, gc=False):
+    left: str
+    right: str
+
+
+def merges_as_text(merges: msgspec.Raw) -> msgspec.Raw:
+    """`"a b"` for `["a", "b"]`, where that says the same. Every library loads it faster."""
+    try:
+        pairs = msgspec.json.decode(merges, type=list[_Pair])
+    except msgspec.ValidationError:
+        return merges
+    joined = msgspec.json.encode([f"{pair.left} {pair.right}" for pair in pairs])
+    # `tokenizers` takes a merge that starts so for a heading.
+    is_same = joined.count(b" ") == len(pairs) and b'"#version' not in joined
+    return msgspec.Raw(joined) if is_same else merges
+
+
 def load_spec(spec: Spec) -> Any:
     """The `tokenizers` object, set to encode every text whole and always alike."""
     import tokenizers

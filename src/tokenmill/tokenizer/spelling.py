@@ -49,9 +49,8 @@ class Spelling:
 
     def positions(self, ids: NDArray[np.uint32]) -> NDArray[np.int64]:
         """The byte at which each token starts, and then the total."""
-        self._learn(ids)
         positions = np.zeros(len(ids) + 1, np.int64)
-        positions[1:] = self._widths[ids]
+        positions[1:] = self._learn(ids)
         return positions.cumsum(out=positions)
 
     def spell(self, ids: NDArray[np.uint32]) -> list[bytes]:
@@ -64,7 +63,12 @@ class Spelling:
         slices = (ids[start : start + _SLICE] for start in range(0, len(ids), _SLICE))
         return b"".join([b"".join(self.spell(part)) for part in slices])
 
-    def _learn(self, ids: NDArray[np.uint32]) -> None:
-        for token_id in np.unique(ids[self._widths[ids] < 0]).tolist():
+    def _learn(self, ids: NDArray[np.uint32]) -> NDArray[np.int32]:
+        """Returns their widths."""
+        widths = self._widths.take(ids)
+        unmet = np.flatnonzero(widths < 0)
+        for token_id in set(ids[unmet].tolist()):
             self._bytes[token_id] = spelled = self._spell(token_id)
             self._widths[token_id] = len(spelled)
+        widths[unmet] = self._widths[ids[unmet]]
+        return widths

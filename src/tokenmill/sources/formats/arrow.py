@@ -63,14 +63,18 @@ def _batches(stream: Stream, table: Any, part: Part) -> Iterator[Any]:
 
 def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> Records:
     lines = 0
-    with _open(stream) as table:
-        rows = Rows(table.schema, options.columns)
+
+    def slices() -> Iterator[Any]:
+        nonlocal lines
         for whole in _batches(stream, table, part):
             batch = whole.select([n for n, f in enumerate(whole.schema) if f.name in rows.columns])
             batch.validate(full=True)  # damaged offsets would crash the process
-            for start in range(0, len(batch), _BATCH_ROWS):
-                yield from rows.records(batch.slice(start, _BATCH_ROWS), lines + start + 1)
+            yield from (batch.slice(n, _BATCH_ROWS) for n in range(0, len(batch), _BATCH_ROWS))
             lines += len(batch)
+
+    with _open(stream) as table:
+        rows = Rows(table.schema, options.columns)
+        yield from rows.read(slices(), options.bulk_field)
     return lines
 
 

@@ -5,13 +5,16 @@ has no one type as JSON text. Either would change a tool call if it were taken a
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tokenmill.core.errors import RecordError
-from tokenmill.sources.formats.json_lines import parse_value
+from tokenmill.sources.formats.format import SHORTEST_RUN
+from tokenmill.sources.formats.json_values import parse_value
 from tokenmill.sources.options import UNREAD
-from tokenmill.sources.records import Record
+from tokenmill.sources.records import Record, Run
+
+_RUN_BYTES = 2**20
 
 # What to do to a value that is not null. None leaves it as it is.
 Restore = Callable[[Any], Any] | None
@@ -27,7 +30,31 @@ class Rows:
         features = _features(schema)
         self._restore = {field.name: _restorer(field, features.get(field.name)) for field in schema}
 
-    def records(self, batch: Any, line: int) -> list[Record]:
+    def read(self, batches: Iterable[Any], bulk_field: str | None) -> Iterator[Record]:
+        """The records of small batches that follow one another, from line 1."""
+        in_bulk, line = self.columns == [bulk_field] and not self._restore[self.columns[0]], 1
+        for group in _gathered(batches) if in_bulk else ([batch] for batch in batches):
+            if in_bulk and (run := self._run(group, line)):
+                yield run
+                line += len(run.texts)
+                continue
+            for batch in group:
+                yield from self._records(batch, line)
+                line += len(batch)
+
+    def _run(self, batches: list[Any], line: int) -> Run | None:
+        import pyarrow
+
+        column = pyarrow.chunked_array([batch.column(0) for batch in batches])
+        try:
+            texts = column.to_pylist() if len(column) >= SHORTEST_RUN else []
+        except (ValueError, OverflowError):
+            return None
+        if not (texts and type(texts[0]) is str and all(texts)) or column.type.num_fields:
+            return None
+        return Run(self._blank | {self.columns[0]: texts[0]}, line, column.nbytes, texts=texts)
+
+    def _records(self, batch: Any, line: int) -> list[Record]:
         """`line` is that of the batch's first row."""
         size = batch.nbytes // max(len(batch), 1)
         rows = [self._blank.copy() for _ in range(len(batch))]
@@ -41,11 +68,21 @@ class Rows:
             return [Record(row, n, size) for n, row in enumerate(rows, line)]
         except (ValueError, OverflowError, RecordError) as error:
             if len(batch) > 1:
-                return [self.records(batch.slice(n, 1), line + n)[0] for n in range(len(batch))]
+                return [self._records(batch.slice(n, 1), line + n)[0] for n in range(len(batch))]
             if not isinstance(error, RecordError):
                 reason = "broken Unicode" if isinstance(error, UnicodeError) else "unreadable value"
                 error = RecordError(reason, str(error))
             return [Record({}, line, size, error=error)]
+
+
+def _gathered(batches: Iterable[Any]) -> Iterator[list[Any]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        if (size := size + batch.nbytes) >= _RUN_BYTES:
+            yield group
+            group, size = [], 0
+    yield from [group] if group else []
 
 
 def _is_wanted(column: str, paths: tuple[str, ...] | None) -> bool:

@@ -14,8 +14,9 @@ from tokenmill.sources.formats.format import (
     Records,
     starts_between,
 )
-from tokenmill.sources.formats.json_lines import foreign_syntax, is_message, read_json_lines
+from tokenmill.sources.formats.json_lines import read_json_lines
 from tokenmill.sources.formats.json_stream import read_json_stream
+from tokenmill.sources.formats.json_values import foreign_syntax, is_message
 from tokenmill.sources.formats.json_wrapped import unwrapped
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.streams import Stream
@@ -73,7 +74,7 @@ def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> 
     check_encoding(stream.file.name, stream.head, options.encoding)
     _refuse_preamble(stream)
     if _is_lines(stream):
-        records = read_json_lines(stream, part.start, part.end)
+        records = read_json_lines(stream, part.start, part.end, options.bulk_field)
     else:
         records = read_json_stream(stream, part.start, part.end, options.text_field)
     if part.start or stream.file.suffix in _LINES or not stream.head.lstrip().startswith(b"{"):
@@ -93,4 +94,5 @@ FORMAT = Format(
     _read,
     _starts,
     rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*"(?:[^"\\]|\\.)*+"\s*[,\]]',
+    is_lines=_is_lines,
 )

@@ -1,165 +1,122 @@
-"""Parse JSON records, and read JSON Lines."""
+"""Read JSON Lines."""
 
 import codecs
-import json
-import re
-from typing import Any
+import io
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
+from typing import Annotated, Any
 
 import msgspec
 
 from tokenmill.core.errors import RecordError
 from tokenmill.sources import options
-from tokenmill.sources.formats.format import Records
-from tokenmill.sources.options import DEEPEST_NESTING, too_large, wrong_encoding
-from tokenmill.sources.records import Record
-from tokenmill.sources.streams import Stream
+from tokenmill.sources.formats.format import SHORTEST_RUN, Records
+from tokenmill.sources.formats.json_values import CONTAINERS, check_depth, decode, parse_records
+from tokenmill.sources.options import DEEPEST_NESTING, too_large
+from tokenmill.sources.records import PIECE_FIELDS, Record, Run
+from tokenmill.sources.streams import HEAD_BYTES, Stream
 
 _BLOCK = 2**20
-_decode = msgspec.json.Decoder().decode
-_CONTAINERS = frozenset((dict, list))
-_FOREIGN = {
-    ("//", "/*", "#"): "a comment",
-    ("```",): "a Markdown fence",
-    ("'", "“", "”"): "a single or curly quote",
-    ("True", "False", "None"): "a Python constant",
-}
-_GAP = re.compile(r"[\s,]*")
 
 
-MALFORMED = "malformed JSON"
+def read_json_lines(
+    stream: Stream, start: int, end: int | None, bulk_field: str | None = None
+) -> Records:
+    """Yield the records whose lines begin in the byte range, and return the number of lines."""
+    reader, position = stream.reader, start
+    if start:
+        reader.seek(stream.origin + start - 1)
+        position -= 1
+        while (end is None or position < end) and (skipped := reader.readline(_BLOCK)):
+            position += len(skipped)
+            if skipped.endswith(b"\n"):
+                break
+    before, most = 0, _BLOCK if bulk_field else HEAD_BYTES
+    while end is None or position < end:
+        block = reader.read(most if end is None else min(most, end - position))
+        if not (lines := io.BytesIO(block).readlines()):
+            break
+        position += len(block) - len(lines[-1])
+        last, first = _finish_line(stream, lines.pop()), before + 1
+        lines += [last] if last else []
+        yield from _in_runs(lines, first, bulk_field) if bulk_field else _each(lines, first)
+        before += len(lines)
+        if last is None:
+            yield Record({}, before + 1, error=too_large())
+            return before + 1
+        position += len(last)
+    return before
 
 
-def nested_too_deeply() -> RecordError:
-    return RecordError("nested too deeply", f"the limit is {DEEPEST_NESTING} levels")
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(DEEPEST_NESTING):
-        inner = (each.values() if type(each) is dict else each for each in level)
-        level = [item for items in inner for item in items if type(item) in _CONTAINERS]
-        if not level:
-            return
-    raise nested_too_deeply()
-
-
-def foreign_syntax(text: str) -> str | None:
-    """What the text starts with, if that is something which people put in JSON files."""
-    found = (what for start, what in _FOREIGN.items() if text.startswith(start))
-    return next((f"{what}, which JSON does not allow" for what in found), None)
-
-
-def _parse_leniently(raw: bytes) -> list[Any]:
-    """Take what Python writes (NaN), and what `cat` makes of files without a final newline."""
-    try:
-        text = raw.removeprefix(codecs.BOM_UTF8).decode()
-        values, position = [], len(text) - len(text.lstrip())
-        while position < len(text):
-            value, position = json.JSONDecoder().raw_decode(text, position)
-            values.append(value)
-            position = _GAP.match(text, position).end()  # type: ignore[union-attr]
-    except UnicodeDecodeError:
-        raise wrong_encoding() from None
-    except RecursionError:
-        raise nested_too_deeply() from None
-    except ValueError as error:
-        at, said = getattr(error, "pos", 0), str(getattr(error, "msg", error)).removesuffix(" at")
-        if text.startswith(("}", "]"), at) and text[:at].rstrip().endswith(","):
-            said = "a trailing comma, which JSON does not allow"
-        raise RecordError(MALFORMED, foreign_syntax(text[at:]) or said) from None
-    if len(values) != 1 and not (values and all(type(value) is dict for value in values)):
-        raise RecordError(MALFORMED, "not one value")
-    return values
-
-
-def parse_value(raw: bytes) -> Any:
-    """The one JSON value in a cell of a table."""
-    try:
-        value = _decode(raw)
-    except (ValueError, RecursionError):
-        value, *more = _parse_leniently(raw)
-        if more:
-            raise RecordError(MALFORMED, "not one value") from None
-    if type(value) in _CONTAINERS and raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
-        _check_depth(value)
-    return value
-
-
-def is_message(value: Any) -> bool:
-    keys = {str(key).casefold() for key in value} if type(value) is dict else set()
-    return "role" in keys or keys >= {"from", "value"}
-
-
-def as_fields(value: Any, text_field: str | None = None) -> dict[str, Any]:
-    """The record that a JSON value stands for. A string is one only where `text_field` is given."""
-    if type(value) is dict:
-        return value
-    if type(value) is list and any(map(is_message, value)):
-        return {"messages": value}
-    if type(value) is str and text_field:
-        return {text_field: value}
-    raise RecordError("not a JSON object", f"found {type(value).__name__}")
-
-
-def parse_records(raw: bytes, line: int, size: int, text_field: str | None = None) -> list[Record]:
-    try:
-        try:
-            values = [_decode(raw)]
-        except (ValueError, RecursionError):
-            values = _parse_leniently(raw)
-        values = [as_fields(value, text_field) for value in values]
-        if raw.count(b"{") + raw.count(b"[") > DEEPEST_NESTING:
-            for value in values:
-                _check_depth(value)
-    except RecordError as error:
-        return [Record({}, line, size, error=error)]
-    return [Record(value, line, 0 if index else size) for index, value in enumerate(values)]
-
-
-def _read_line(stream: Stream, start: bytes) -> bytearray | None:
-    """Finish a long line in one buffer, or give up at the limit."""
+def _finish_line(stream: Stream, start: bytes) -> bytes | None:
+    """Read to the end of a line in one buffer, or give up at the limit."""
     line = bytearray(start)
     while not line.endswith(b"\n") and (block := stream.reader.readline(_BLOCK)):
         line += block
         if len(line) > options.LARGEST_RECORD:
             return None
-    return line
+    return bytes(line)
 
 
-def read_json_lines(stream: Stream, start: int, end: int | None) -> Records:
-    """Yield the records whose lines begin in the byte range, and return the number of lines."""
-    readline = stream.reader.readline
-    position = start
-    if start:
-        stream.reader.seek(stream.origin + start - 1)
-        position -= 1
-        while (end is None or position < end) and (skipped := readline(_BLOCK)):
-            position += len(skipped)
-            if skipped.endswith(b"\n"):
-                break
-    line = 0
-    while (end is None or position < end) and (raw := readline(_BLOCK)):
-        line += 1
+def _each(lines: list[bytes], first: int) -> Iterator[Record]:
+    for line, raw in enumerate(lines, first):
         size = len(raw)
-        if size == _BLOCK:
-            if (whole := _read_line(stream, raw)) is None:
-                yield Record({}, line, error=too_large())
-                break
-            raw, size = bytes(whole), len(whole)
-            del whole
-        position += size
         try:
-            fields = _decode(raw)
+            fields = decode(raw)
         except (ValueError, RecursionError):
             if raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
                 yield from parse_records(raw, line, size)
             continue
         if type(fields) is dict and (
             size <= 2 * DEEPEST_NESTING
-            or _CONTAINERS.isdisjoint(map(type, fields.values()))
+            or CONTAINERS.isdisjoint(map(type, fields.values()))
             or raw.count(b"{") + raw.count(b"[") <= DEEPEST_NESTING
         ):
             yield Record(fields, line, size, raw)
         else:
             yield from parse_records(raw, line, size)
-    return line
+
+
+def _in_runs(lines: list[bytes], first: int, field: str) -> Iterator[Record]:
+    done = 0
+    while len(lines) - done >= SHORTEST_RUN:
+        if run := _run(lines[done:], first + done, field):
+            yield run
+            done += len(run.texts)
+        else:
+            yield from _each(lines[done : done + SHORTEST_RUN], first + done)
+            done += SHORTEST_RUN
+    yield from _each(lines[done:], first + done)
+
+
+def _run(lines: list[bytes], first: int, field: str) -> Run | None:
+    """As many of the lines as are like the first, if that is worth it."""
+    parsed: list[Any] = []
+    with suppress(ValueError, RecursionError):
+        if type(fields := decode(lines[0])) is not dict or field not in fields:
+            return None
+        nests = {key: type(value) in CONTAINERS for key, value in fields.items()}
+        parsed.extend(map(_decoder_for(tuple(nests.items()), field), lines))  # up to an error
+    if len(parsed) < SHORTEST_RUN or any(key.endswith(PIECE_FIELDS[0]) for key in fields):
+        return None
+    columns = {key: map(attrgetter(f"f{number}"), parsed) for number, key in enumerate(fields)}
+    try:
+        check_depth(list(chain.from_iterable(columns[key] for key in fields if nests[key])))
+    except RecordError:
+        return None
+    return Run(fields, first, sum(map(len, lines[: len(parsed)])), texts=list(columns[field]))
+
+
+@lru_cache(16)
+def _decoder_for(nests: tuple[tuple[str, bool], ...], field: str) -> Callable[[bytes], Any]:
+    """Takes only objects with just these keys, and with text in `field`."""
+    text, flat = Annotated[str, msgspec.Meta(min_length=1)], str | int | float | bool | None
+    names = {f"f{number}": key for number, (key, _) in enumerate(nests)}
+    kinds: list[Any] = [text if key == field else Any if deep else flat for key, deep in nests]
+    layout = msgspec.defstruct(
+        "Layout", zip(names, kinds, strict=True), rename=names, forbid_unknown_fields=True, gc=False
+    )
+    return msgspec.json.Decoder(layout).decode

@@ -5,7 +5,7 @@ import re
 
 from tokenmill.sources import options
 from tokenmill.sources.formats.format import Records
-from tokenmill.sources.formats.json_lines import MALFORMED, nested_too_deeply, parse_records
+from tokenmill.sources.formats.json_values import MALFORMED, nested_too_deeply, parse_records
 from tokenmill.sources.options import DEEPEST_NESTING, UnreadableRest, too_large
 from tokenmill.sources.records import Record
 from tokenmill.sources.streams import Stream

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenmill.core.errors import RecordError
 from tokenmill.sources.formats.format import Records
-from tokenmill.sources.formats.json_lines import as_fields, is_message
+from tokenmill.sources.formats.json_values import as_fields, is_message
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.records import Record
 from tokenmill.sources.streams import HEAD_BYTES, Stream

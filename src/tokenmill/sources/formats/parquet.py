@@ -58,24 +58,26 @@ def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartSta
     return [(start, False) for start in sorted(starts)]
 
 
+def _batches(table: Any, start: int, end: int, columns: list[str]) -> Iterator[Any]:
+    for index, (row, group) in enumerate(_groups(table)):
+        if max(row, start) >= min(row + group.num_rows, end):
+            continue
+        batch_rows = min(
+            _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), _MOST_BATCH_ROWS
+        )
+        for batch in table.iter_batches(batch_rows or 1, [index], columns, use_threads=False):
+            first, last = max(start, row), min(end, row + len(batch))
+            if first < last:
+                yield batch.slice(first - row, last - first)
+            if (row := row + len(batch)) >= end:
+                break
+
+
 def _read(stream: Stream, part: Part, options: ReadOptions, can_cut: CanCut) -> Records:
     with _open(stream) as table:
         rows = Rows(table.schema_arrow, options.columns)
         start, end = part.start, table.metadata.num_rows if part.end is None else part.end
-        for index, (row, group) in enumerate(_groups(table)):
-            if max(row, start) >= min(row + group.num_rows, end):
-                continue
-            batch_rows = min(
-                _BATCH_BYTES * group.num_rows // (group.total_byte_size + 1), _MOST_BATCH_ROWS
-            )
-            batches = table.iter_batches(batch_rows or 1, [index], rows.columns, use_threads=False)
-            for batch in batches:
-                first, last = max(start, row), min(end, row + len(batch))
-                if first < last:
-                    within = batch.slice(first - row, last - first)
-                    yield from rows.records(within, first - start + 1)
-                if (row := row + len(batch)) >= end:
-                    break
+        yield from rows.read(_batches(table, start, end, rows.columns), options.bulk_field)
     return end - start
 
 

@@ -9,7 +9,7 @@ from tokenmill.tokenizer.kinds.nano import NanoKind
 from tokenmill.tokenizer.kinds.sentencepiece import SentencePieceKind
 
 # The first that knows the files opens them.
-KINDS: list[type[Kind]] = [NanoKind, JsonKind, SentencePieceKind]
+KINDS: list[type[Kind]] = [JsonKind, NanoKind, SentencePieceKind]
 
 
 def open_kind(files: Mapping[str, bytes], name: str) -> Kind:

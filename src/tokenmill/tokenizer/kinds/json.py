@@ -1,6 +1,7 @@
 """A `tokenizer.json`, as the `tokenizers` library reads it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,8 +14,9 @@ from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.files import JSON_FILE
 from tokenmill.tokenizer.hiding import without_tokens
 from tokenmill.tokenizer.kinds.json_fast import json_specs
-from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, any_of
-from tokenmill.tokenizer.specs import Spec, framing
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, Workload, any_of
+from tokenmill.tokenizer.remembered import Remembered
+from tokenmill.tokenizer.specs import Spec, framing, merges_as_text, parts_of, stages_of
 
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "<|eos|>")
 
@@ -50,6 +52,14 @@ def frame_of(post_processor: object, name: str) -> tuple[list[int], list[int]]:
     return ids[: ids.index(marker)], ids[ids.index(marker) + 1 :]
 
 
+class _Compact(msgspec.Struct):
+    """The same file in the form that loads soonest, and what is slow to find out from it."""
+
+    content: bytes
+    vocab_size: int
+    unknown_token: str | None
+
+
 class JsonKind(Kind):
     """A `tokenizer.json`. Its model is parsed late: a large one takes half a second."""
 
@@ -57,7 +67,7 @@ class JsonKind(Kind):
 
     @classmethod
     def open(cls, files: Mapping[str, bytes], name: str) -> Self | None:
-        parts = msgspec.json.decode(files.get(JSON_FILE, b"{}"), type=dict[str, msgspec.Raw])
+        parts = parts_of(files.get(JSON_FILE, b"{}"))
         return cls(files[JSON_FILE], parts, name) if "model" in parts else None
 
     def __init__(self, content: bytes, parts: dict[str, msgspec.Raw], name: str) -> None:
@@ -72,8 +82,43 @@ class JsonKind(Kind):
         self._renamed: dict[tuple[str, ...], tuple[Any, NDArray[np.uint32]]] = {}
 
     @cached_property
+    def adds_nothing(self) -> bool:  # type: ignore[override]
+        normalizer, pre_tokenizer = (
+            msgspec.json.decode(self._parts.get(stage, b"null"))
+            for stage in ("normalizer", "pre_tokenizer")
+        )
+        only_cuts = all(
+            stage["type"] in ("ByteLevel", "Split", "Digits") and not stage.get("add_prefix_space")
+            for stage in stages_of(pre_tokenizer)
+        )
+        is_plain = normalizer in (None, {"type": "NFC"}) and self.unknown_token() is None
+        return self.byte_level and only_cuts and is_plain
+
+    @cached_property
     def reference(self) -> Any:
-        return load_reference(self._content, self._name)
+        content = self._compact.content  # which loads the reference, unless it was remembered
+        return vars(self).get("reference") or load_reference(content, self._name)
+
+    @cached_property
+    def _compact(self) -> _Compact:
+        entry = Remembered([self._content]).entry("references")
+        if entry and (known := entry.read(_Compact)):
+            return known
+        content = self._content
+        with suppress(msgspec.ValidationError, KeyError):
+            if entry:
+                model = parts_of(self._parts["model"])
+                model["merges"] = merges_as_text(model["merges"])
+                spaced = msgspec.json.encode({**self._parts, "model": model})
+                content = msgspec.json.format(spaced, indent=-1)
+        self.reference = reference = load_reference(content, self._name)
+        count = reference.get_vocab_size()
+        # Ids are distinct, so none is above count - 1 if all those below are taken.
+        dense = None not in map(reference.id_to_token, range(count))
+        compact = _Compact(content, count if dense else len(self.tokens), self._unknown_token())
+        if entry:
+            entry.write(compact)
+        return compact
 
     @cached_property
     def tokens(self) -> list[str | None]:  # type: ignore[override]
@@ -85,10 +130,7 @@ class JsonKind(Kind):
 
     @cached_property
     def vocab_size(self) -> int:  # type: ignore[override]
-        count: int = self.reference.get_vocab_size()
-        # Ids are distinct, so none is above count - 1 if all those below are taken.
-        dense = None not in map(self.reference.id_to_token, range(count))
-        return count if dense else len(self.tokens)
+        return self._compact.vocab_size
 
     def token_to_id(self, token: str) -> int | None:
         token_id: int | None = self.reference.token_to_id(token)
@@ -99,7 +141,10 @@ class JsonKind(Kind):
         return token
 
     def unknown_token(self) -> str | None:
-        model = msgspec.json.decode(self._parts["model"], type=dict[str, msgspec.Raw])
+        return self._compact.unknown_token
+
+    def _unknown_token(self) -> str | None:
+        model = parts_of(self._parts["model"])
         if (token_id := msgspec.json.decode(model.get("unk_id", b"null"))) is not None:
             return self.id_to_token(token_id)
         return msgspec.json.decode(model.get("unk_token", b"null"), type=str | None)
@@ -126,8 +171,8 @@ class JsonKind(Kind):
     def decode(self, ids: list[int]) -> str:
         return str(self.reference.decode(ids, skip_special_tokens=False))
 
-    def fast_specs(self, parse_special: bool) -> Iterator[FastSpec]:
-        return json_specs(self._parts, self)
+    def fast_specs(self, parse_special: bool, workload: Workload) -> Iterator[FastSpec]:
+        return json_specs(self._parts, self, parse_special, workload)
 
     def with_frame(self, before: Sequence[int]) -> dict[str, bytes]:
         named = [

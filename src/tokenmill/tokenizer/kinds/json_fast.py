@@ -1,4 +1,4 @@
-"""Forms of a tokenizer.json that should give its ids on the fast engine. Each is then checked."""
+"""Forms of a tokenizer.json that should give its ids on a fast engine. Each is then checked."""
 
 import re
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from tokenmill.tokenizer.hiding import hidden_name
-from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
+from tokenmill.tokenizer.kinds.for_gigatoken import byte_level_specs, marked_space_specs
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, Workload
 from tokenmill.tokenizer.pretokenizers import DIGITS_THEN_GPT2, as_one_regex, split_stage
-from tokenmill.tokenizer.specs import Spec, added_token, stages_of
+from tokenmill.tokenizer.specs import Spec, added_token, merges_as_text, parts_of, stages_of
 from tokenmill.tokenizer.spelling import SPACE
 
 _KEPT_PARTS = ("added_tokens", "normalizer", "pre_tokenizer")
@@ -17,23 +18,24 @@ _BYTES_ONLY = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": Fals
 _LAST_NUMERAL = 0x1FFFF
 
 
-class _Pair(msgspec.Struct, array_like=True, gc=False):
-    left: str
-    right: str
-
-
-def json_specs(parts: dict[str, msgspec.Raw], kind: Kind) -> Iterator[FastSpec]:
+def json_specs(
+    parts: dict[str, msgspec.Raw], kind: Kind, parse_special: bool, workload: Workload
+) -> Iterator[FastSpec]:
     """The fastest first, and last the file as it is."""
-    model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
+    model = parts_of(parts["model"])
     if "merges" not in model:
         return
     spec = {key: msgspec.json.decode(parts.get(key, b"null")) for key in _KEPT_PARTS}
     spec["added_tokens"] = spec["added_tokens"] or []
-    model["merges"] = _merges_as_text(model["merges"])
+    model["merges"] = merges_as_text(model["merges"])
     if _may_have_gaps(spec["added_tokens"], model["vocab"]):
         model["vocab"] = _without_gaps(model["vocab"])
     falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
     spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
+    if falls_back and workload != "undivided":
+        yield from marked_space_specs(spec, kind, parse_special)
+    if not falls_back and workload == "short":
+        yield from byte_level_specs(spec, kind, parse_special)
     if any(stage["type"] == "Metaspace" for stage in stages_of(spec["pre_tokenizer"])):
         yield from _without_metaspace(spec)
         return
@@ -67,7 +69,7 @@ def _without_metaspace(spec: dict[str, Any]) -> Iterator[FastSpec]:
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "pre_tokenizer": None,
     }
-    yield FastSpec(msgspec.json.encode(spec | changed), prefix_first=scheme == "first")
+    yield FastSpec(msgspec.json.encode(spec | changed), prefix="first" if scheme == "first" else "")
 
 
 def _may_have_gaps(added: list[Spec], vocab: msgspec.Raw) -> bool:
@@ -85,16 +87,6 @@ def _without_gaps(vocab: msgspec.Raw) -> msgspec.Raw:
         if free
         else vocab
     )
-
-
-def _merges_as_text(merges: msgspec.Raw) -> msgspec.Raw:
-    """The engine loads `"a b"` a fifth faster than `["a", "b"]`."""
-    try:
-        pairs = msgspec.json.decode(merges, type=list[_Pair])
-    except msgspec.ValidationError:
-        return merges
-    joined = msgspec.json.encode([f"{pair.left} {pair.right}" for pair in pairs])
-    return msgspec.Raw(joined) if joined.count(b" ") == len(pairs) else merges
 
 
 def _spell_merged_bytes(model: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
@@ -125,4 +117,5 @@ def _numerals_as_tokens(spec: dict[str, Any], kind: Kind) -> FastSpec:
         "added_tokens": spec["added_tokens"] + added,
         "pre_tokenizer": {**_BYTES_ONLY, "use_regex": True},
     }
-    return FastSpec(msgspec.json.encode(scanned), first, kind.encode(others, False))
+    stand_ins = [spelled.of(n).tolist() for n, numeral in enumerate(numerals) if numeral not in own]
+    return FastSpec(msgspec.json.encode(scanned), first_stand_in=first, stand_ins=stand_ins)

@@ -4,24 +4,43 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, Self
+
+import msgspec
 
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.specs import Spec
 from tokenmill.tokenizer.spelling import token_bytes
 
+# What a job has to encode, which decides the engine that ends soonest:
+# - `tiny`: so little that the reference is done before another engine has loaded
+# - `short`: so little that loading is much of the time
+# - `long`: much, divided among processes
+# - `undivided`: any amount, in one process, where only an engine's threads can use the cores
+Workload = Literal["tiny", "short", "long", "undivided"]
 
-class FastSpec(NamedTuple):
-    """A tokenizer.json for the fast engine.
 
-    The engine may give ids from `first_stand_in` on, each for one text of `stand_ins`. With
-    `prefix_first`, it is given a space before each text that starts with none and with no token.
-    """
+class FastSpec(msgspec.Struct, frozen=True):
+    """A tokenizer in a form for a fast engine: a tokenizer.json, unless it has a `scheme`."""
 
-    json: bytes
+    content: bytes
+    engine: Literal["fastokens", "gigatoken"] = "fastokens"
+    # The engine may give ids from `first_stand_in` on, each for the ids of one of `stand_ins`.
     first_stand_in: int = 0
-    stand_ins: Encoded | None = None
-    prefix_first: bool = False
+    stand_ins: list[list[int]] = []
+    # A space goes before each text: `always`, or as a `first` one, unless it starts with a token.
+    prefix: str = ""
+    # A line that gets the id `detour_id` is encoded again by `detour`. One that starts with a
+    # character of `runs_on` goes with the line before.
+    detour: "FastSpec | None" = None
+    detour_id: int = 0
+    runs_on: str = ""
+    # For gigatoken: the id of `DIVIDER`, and whether texts must first be put in NFC.
+    divider_id: int = 0
+    nfc: bool = False
+    # gigatoken's name for the pattern, if `content` is tiktoken ranks, and the added tokens' ids.
+    scheme: str | None = None
+    added: dict[str, int] = {}
 
 
 class Kind(ABC):
@@ -29,7 +48,7 @@ class Kind(ABC):
 
     name: ClassVar[str]
     reference_name: ClassVar[str] = "tokenizers"
-    # Whether one fast engine can both parse special tokens and leave them as text.
+    # Whether one fastokens can both parse special tokens and leave them as text.
     fast_spec_serves_both_modes: ClassVar[bool] = True
     # The name of the built-in chat template that its models are trained with.
     builtin_template: ClassVar[str | None] = None
@@ -47,6 +66,8 @@ class Kind(ABC):
     tokens: list[str | None]
     vocab_size: int
     byte_level = False
+    # Whether the tokens of a text in NFC spell it as it is, unless they leave some of it out.
+    adds_nothing = False
 
     @classmethod
     @abstractmethod
@@ -92,8 +113,8 @@ class Kind(ABC):
         """Every token that is matched as a whole, wherever it stands."""
         return self.added_tokens
 
-    def fast_specs(self, parse_special: bool) -> Iterator[FastSpec]:
-        """What may give the same ids on the fast engine, fastest first. Each is then checked."""
+    def fast_specs(self, parse_special: bool, workload: Workload) -> Iterator[FastSpec]:
+        """What may give the same ids on a fast engine, fastest first. Each is then checked."""
         return iter(())
 
     def as_spec(self) -> Spec | None:

@@ -10,8 +10,8 @@ from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.files import JSON_FILE
 from tokenmill.tokenizer.hiding import hidden_name
 from tokenmill.tokenizer.kinds.json import encode_with, load_reference
-from tokenmill.tokenizer.kinds.kind import FastSpec, Kind
-from tokenmill.tokenizer.specs import added_token
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, Workload
+from tokenmill.tokenizer.specs import added_token, parts_of
 
 NANO_ROLES = {"pad": "<|padding|>", "unk": "<|unknown|>", "bos": "<|bos|>", "eos": "<|eos|>"}
 
@@ -27,7 +27,7 @@ class NanoKind(Kind):
 
     @classmethod
     def open(cls, files: Mapping[str, bytes], name: str) -> Self | None:
-        parts = msgspec.json.decode(files.get(JSON_FILE, b"{}"), type=dict[str, msgspec.Raw])
+        parts = parts_of(files.get(JSON_FILE, b"{}"))
         return cls(parts, name) if "stoi" in parts and "itos" in parts else None
 
     def __init__(self, parts: dict[str, msgspec.Raw], name: str) -> None:
@@ -68,12 +68,12 @@ class NanoKind(Kind):
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
         if parse_special not in self._references:
-            spec = self._spec(parse_special).json
+            spec = self._spec(parse_special).content
             self._references[parse_special] = load_reference(spec, self._name)
         return encode_with(self._references[parse_special], texts)
 
     def decode(self, ids: list[int]) -> str:
         return "".join(self.id_to_token(token_id) or "" for token_id in ids)
 
-    def fast_specs(self, parse_special: bool) -> Iterator[FastSpec]:
+    def fast_specs(self, parse_special: bool, workload: Workload) -> Iterator[FastSpec]:
         yield self._spec(parse_special)

@@ -10,7 +10,8 @@ import numpy as np
 from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
-from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, any_of
+from tokenmill.tokenizer.kinds.json_fast import json_specs
+from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, Workload, any_of
 from tokenmill.tokenizer.sentencepiece_json import (
     USER_DEFINED,
     bare_bpe_json,
@@ -18,7 +19,7 @@ from tokenmill.tokenizer.sentencepiece_json import (
     parse_model,
     sentencepiece_json,
 )
-from tokenmill.tokenizer.specs import Spec, framing
+from tokenmill.tokenizer.specs import Spec, framing, parts_of
 
 
 class SentencePieceKind(Kind):
@@ -94,6 +95,8 @@ class SentencePieceKind(Kind):
             for special, run in groupby(ids, names.__contains__)
         )
 
-    def fast_specs(self, parse_special: bool) -> Iterator[FastSpec]:
-        if converts_exactly(model := parse_model(self._content)):
-            yield FastSpec(msgspec.json.encode(bare_bpe_json(model)))
+    def fast_specs(self, parse_special: bool, workload: Workload) -> Iterator[FastSpec]:
+        model = parse_model(self._content)
+        if converts_exactly(model):
+            content = msgspec.json.encode(bare_bpe_json(model))
+            yield from json_specs(parts_of(content), self, parse_special, workload)
