@@ -1,9 +1,13 @@
+import ast
 import inspect
 import json
+import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -108,3 +112,46 @@ def test_a_separator_may_be_typed_with_backslash_n(tiny, tmp_path):
     (tmp_path / "a.txt").write_bytes(b"red\n\nblue\r\n\r\nfox\n")
     options = ["-t", tiny, "-o", tmp_path / "o", "--separator", r"\n\n"]
     assert "3 read, 3 kept" in run_cli("pretrain", tmp_path / "a.txt", *options).stdout
+
+
+def test_messages_name_only_options_that_exist():
+    commands = (command_for(words, resolve(home)) for words, (home, _) in COMMANDS.items())
+    known = {name for c in commands for p in c.params for name in (*p.opts, *p.secondary_opts)}
+    said = [
+        part.value
+        for path in Path(tokenmill.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("warn", "TokenmillError")
+        for part in ast.walk(node)
+        if isinstance(part, ast.Constant) and isinstance(part.value, str)
+    ]
+    named = set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", " ".join(said)))
+    assert len(named) > 50 and named - known == set()
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("pre", "pretrain preference"),
+        ("tokenizer ex", "extend"),
+        ("pretrain a --seq", "--seq-len"),
+        ("pretrain a --pack b", "best-fit"),
+    ],
+)
+def test_bash_completes(typed, offered):
+    script = f"""eval "$(tokenmill --completion bash)"
+        COMP_WORDS=(tokenmill {typed}) COMP_CWORD={len(typed.split())}
+        _tokenmill_completion tokenmill; echo "${{COMPREPLY[*]}}"
+    """
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-c", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == offered, done.stderr
+
+
+@pytest.mark.parametrize("words", ["pretrain ", "pretrain a -t "])
+def test_paths_are_left_to_the_shell_to_complete(words):
+    asked = {"COMP_WORDS": f"tokenmill {words}", "COMP_CWORD": str(len(words.split()) + 1)}
+    done = run_cli(env=os.environ | asked | {"_TOKENMILL_COMPLETE": "bash_complete"})
+    assert done.stdout == "file,\n"

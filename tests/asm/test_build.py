@@ -139,7 +139,7 @@ def test_a_second_run_does_nothing_unless_something_changed(tmp_path):
     before = output.stat().st_mtime_ns
     assert build().files_resumed == build(overwrite=True).files_resumed == 2
     assert output.stat().st_mtime_ns == before
-    with pytest.raises(TokenmillError, match="--func0 was false"):
+    with pytest.raises(TokenmillError, match="--func0 was not given"):
         build(func0=True)
     output.write_text("edited")
     with pytest.raises(TokenmillError, match="--overwrite"):

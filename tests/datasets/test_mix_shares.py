@@ -83,7 +83,7 @@ def test_dedup_leaves_each_text_once(build, tmp_path, val_seed, monkeypatch):
         file, line = each["detail"].removeprefix("first at ").split(", line ")
         assert inputs[each["file"]][each["line"] - 1] == inputs[file][int(line) - 1]
     tokenmill.verify(out)
-    with pytest.raises(TokenmillError, match="--dedup was true"):
+    with pytest.raises(TokenmillError, match="--dedup was given"):
         tokenmill.mix({a: "1x", b: "1x"}, out)
     assert tokenmill.mix({out: 1}, tmp_path / "again", dedup=True).records == summary.records
 

@@ -86,14 +86,17 @@ def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any])
         warn_unless_it_stops(loaded, end())
     warn_of(summary.records, notes, per_turn=options.per_turn)
     warn_of_listings(summary.counters)
-    warn_of_fields(summary.fields, options.rename)
+    warn_of_fields(summary.fields, options.rename, paired=options.paired)
     return summary
 
 
 def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict[str, str]:
     if template is not None and Path(template).expanduser().is_dir():
         if not (borrowed := _template_sources(None, Tokenizer.load(template))):
-            raise TokenmillError(f"The tokenizer in {template} has no chat template.")
+            raise TokenmillError(
+                f"The tokenizer in {template} has no chat template. "
+                "Give --template a chat model's folder, or a Jinja file."
+            )
         return borrowed
     if template is None:
         if builtin := tokenizer.file_kind.builtin_template:

@@ -35,9 +35,11 @@ _WARNINGS = {
         "Most templates turn it on with --template-var enable_thinking=true."
     ),
     "dropped_messages": (
-        "The template left out {count:,} system message(s) or text(s) beside a tool call."
+        "The template left out {count:,} system message(s) or text(s) beside a tool call. "
+        "If the model should see them, pass another --template."
     ),
-    "dropped_tool_lists": "The template left out the list of tools of {count:,} sample(s).",
+    "dropped_tool_lists": "The template left out the list of tools of {count:,} sample(s). "
+    "Pass a --template that shows tools.",
     "turns_without_end": (
         "The template writes no end-of-turn token after {count:,} turn(s), so they do not teach "
         "the model to stop. If the next role's marker is its stop token, end each conversation "
@@ -54,8 +56,9 @@ _WARNINGS = {
         "{count:,} later turn(s) of conversations that were kept could not be rendered or masked. "
         "A run without --per-turn lists the reasons."
     ),
-    "truncated_samples": "{count:,} sample(s) were cut short.",
-    "unknown_tokens": "{count:,} unknown token(s) stand for characters that the tokenizer lacks.",
+    "truncated_samples": "{count:,} sample(s) were cut short. Raise --seq-len to keep their ends.",
+    "unknown_tokens": "{count:,} unknown token(s) stand for characters that the tokenizer lacks. "
+    "To keep those characters, use a byte-level tokenizer.",
 }
 
 
@@ -111,7 +114,8 @@ def _fix(reason: str, notes: ChatNotes) -> str:
         return "Use `tokenmill preference`, or pass --chosen to train on the chosen answers alone."
     if reason == NO_PAIR:
         return (
-            "Map your fields with --rename YOURS=chosen. For single answers, use `tokenmill sft`."
+            "Map your fields with --rename YOURS=chosen and --rename YOURS=rejected. "
+            "For single answers, use `tokenmill sft`."
         )
     if reason == NOT_TEXT:
         return "tokenmill builds text alone. Use a trainer's own loader for images and audio."
@@ -123,7 +127,7 @@ def warn_of(counts: RecordCounts, notes: ChatNotes, *, per_turn: bool) -> None:
         warn(f"Some conversations are too long. {_fix(TOO_LONG, notes)}")
     fix = (
         "It shows none even in a last turn; see whether a --template-var turns thinking on."
-        if per_turn
+        if per_turn or notes.pairs
         else "--per-turn makes a sample of each turn, with its reasoning."
     )
     for name, message in _WARNINGS.items():
@@ -131,18 +135,18 @@ def warn_of(counts: RecordCounts, notes: ChatNotes, *, per_turn: bool) -> None:
             warn(message.format(count=count, reasoning_fix=fix, notes=notes))
 
 
-def warn_of_fields(fields: FieldReport, rename: Iterable[str]) -> None:
+def warn_of_fields(fields: FieldReport, rename: Iterable[str], *, paired: bool = False) -> None:
     for name in rename:
         if name.strip().casefold() not in fields.renamed:
             warn(f"--rename {name} matched no field, key or role. Check its spelling.")
     unread = [field for field in fields.unread if field.may_matter]
     for field in unread[:_MOST_FIELD_WARNINGS]:
-        warn(f"Not read: {field}. {_field_fix(field)}; --ignore-field silences this.")
+        warn(f"Not read: {field}. {_field_fix(field, paired)}; --ignore-field silences this.")
     if rest := unread[_MOST_FIELD_WARNINGS:]:
         warn(f"Not read either: {', '.join(repr(field.name) for field in rest)}.")
 
 
-def _field_fix(field: UnreadField) -> str:
+def _field_fix(field: UnreadField, paired: bool) -> str:
     holder, _, key = field.name.rpartition(".")
     if holder == "chat_template_kwargs":
         return "The template has no such variable; another --template may"
@@ -150,9 +154,9 @@ def _field_fix(field: UnreadField) -> str:
         if any(word in key for word in ("weight", "loss", "train", "mask")):
             return "A whole assistant turn is either trained or not, by a flag of 1 or 0"
         return f"If it says whether a turn is trained, pass --rename {key}=loss"
-    if key.casefold().startswith(("chosen", "rejected")):
+    if key.casefold().startswith(("chosen", "rejected")) and not paired:
         return "For pairs, use `tokenmill preference`"
-    if key.casefold() == "label":
+    if key.casefold() == "label" and not paired:
         return "If 0 marks a bad answer, pass --rename label=kto_tag"
     if "system" in key.casefold():
         return "A record has one system message, and a prompt with a completion has none"

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+from typing import Any
 
 import click
 
@@ -13,6 +14,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lazy import resolve
 from tokenmill.core.progress import log, printable
 from tokenmill.runner.worker import NO_IDLE_THREADS
+
+_COMPLETE = "_TOKENMILL_COMPLETE"
 
 
 class _StandardError(logging.Handler):
@@ -37,6 +40,17 @@ class CommandGroup(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, line) for name, (_, line) in self._entries.items()])
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        """From the table: click would build every command to list it."""
+        from click.shell_completion import CompletionItem
+
+        own = [
+            CompletionItem(name, help=line)
+            for name, (_, line) in self._entries.items()
+            if name.startswith(incomplete)
+        ]
+        return own + click.Command.shell_complete(self, ctx, incomplete)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self._entries:
             return None
@@ -53,6 +67,26 @@ class CommandGroup(click.Group):
             ctx.exit(130)
 
 
+def _print_completion(ctx: click.Context, option: click.Parameter, shell: str | None) -> None:
+    from click.shell_completion import shell_complete
+
+    if shell and not ctx.resilient_parsing:
+        ctx.exit(shell_complete(ctx.command, {}, "tokenmill", _COMPLETE, f"{shell}_source"))
+
+
+def top_command() -> click.Command:
+    completion = click.option(
+        "--completion",
+        type=click.Choice(["bash", "zsh", "fish"]),
+        callback=_print_completion,
+        expose_value=False,
+        is_eager=True,
+        help="Print the script that makes this shell complete commands and options.",
+    )
+    version = click.version_option(package_name="tokenmill", message="tokenmill %(version)s")
+    return completion(version(CommandGroup("")))
+
+
 def main() -> None:
     if sys.argv[1:2] not in (["model"], ["decompile"]):
         os.environ.update({**NO_IDLE_THREADS, **os.environ})
@@ -63,10 +97,12 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        top = click.version_option(package_name="tokenmill", message="tokenmill %(version)s")(
-            CommandGroup("")
+        top_command()(
+            prog_name="tokenmill",
+            complete_var=_COMPLETE,
+            help_option_names=["-h", "--help"],
+            max_content_width=100,
         )
-        top(prog_name="tokenmill", help_option_names=["-h", "--help"], max_content_width=100)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

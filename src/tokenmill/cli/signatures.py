@@ -59,7 +59,9 @@ class _Parameter:
     def declare(self, help: str) -> click.Parameter:
         if self.is_argument:
             metavar, count = (f"{self.typed}...", -1) if self._repeats else (self.typed, 1)
-            return click.Argument([self.name], metavar=metavar, nargs=count, required=True)
+            return click.Argument(
+                [self.name], metavar=metavar, nargs=count, required=True, shell_complete=_files
+            )
         names = [*filter(None, [_SHORT.get(self.typed)]), self.typed, self.name]
         if self._types == [bool]:
             if self._default is not False:
@@ -77,7 +79,13 @@ class _Parameter:
         if choices := self.flag.choices or self._by_origin.get(Literal):
             kind, metavar = click.Choice(choices), f"[{'|'.join(choices)}]"
         return click.Option(
-            names, type=kind, metavar=metavar, multiple=self._repeats, required=required, help=help
+            names,
+            type=kind,
+            metavar=metavar,
+            multiple=self._repeats,
+            required=required,
+            help=help,
+            shell_complete=_files if kind is str else None,
         )
 
     def convert(self, given: Any) -> Any:
@@ -102,6 +110,11 @@ class _Parameter:
                 where = "" if self.is_argument else f"{self.typed} "
                 raise TokenmillError(f"{where}{pair} is not {self.flag.metavar}.") from None
         return pairs
+
+
+def _files(ctx: click.Context, parameter: click.Parameter, incomplete: str) -> list[Any]:
+    """Most texts that a command takes may be paths, and click's script offers none unasked."""
+    return click.Path().shell_complete(ctx, parameter, incomplete)
 
 
 def _json_or_text(text: str) -> Any:

@@ -94,7 +94,8 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
                 self._compiled[source] = self.compiled(self.parse(source))
             except TemplateSyntaxError as error:
                 raise TokenmillError(
-                    f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+                    f"The chat template is not valid Jinja: line {error.lineno}: {error.message}\n"
+                    "Mend it, or give another with --template."
                 ) from None
         render, constants = self._compiled[source], {**self.globals, **variables}
         return lambda **given: render(constants | given)

@@ -125,7 +125,7 @@ class DatasetBuild(msgspec.Struct, Generic[Notes], kw_only=True):
             manifest.receipts = run.receipts
             output.publish_dataset(manifest)
         summary = summarise(output.path, manifest, resumed_shards=run.runner.reused)
-        warn_of_splits(summary, self.rows.val)
+        warn_of_splits(summary, self.rows.val, self.encoding.group_by)
         return summary, notes
 
     def _describe(self, job: Job, run: ShardedRun[Written[Notes]], notes: Notes) -> Manifest:

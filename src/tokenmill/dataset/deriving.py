@@ -84,7 +84,8 @@ def _lead(sources: list[Dataset]) -> Dataset:
 def _check_pairs(source: Dataset, sources: list[Dataset], layout: Layout) -> None:
     if others := [each.folder for each in sources if not each.manifest.paired]:
         raise TokenmillError(
-            f"{source.folder} holds pairs and {others[0]} does not: they cannot mix."
+            f"{source.folder} holds pairs and {others[0]} does not: they cannot mix. "
+            "Mix each kind apart."
         )
     if layout.pack != "none":
         raise TokenmillError(f"{source.folder} holds pairs, which are not packed. Use --pack none.")

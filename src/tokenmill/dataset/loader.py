@@ -95,7 +95,10 @@ class Loader:
         if batch_size % world_size:
             raise TokenmillError(f"world_size {world_size} must divide batch_size {batch_size}.")
         if not len(dataset):
-            raise TokenmillError(f"The {dataset.split} split of {dataset.folder} has no rows.")
+            raise TokenmillError(
+                f"The {dataset.split} split of {dataset.folder} has no rows. "
+                "Open the other split, or build it with another --val."
+            )
         self.dataset, self.batch_size, self.seed, self.epochs = dataset, batch_size, seed, epochs
         self._own_rows = batch_size // world_size
         self._own_first = rank * self._own_rows

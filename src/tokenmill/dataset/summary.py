@@ -145,16 +145,22 @@ def summarise(
     )
 
 
-def warn_of_splits(summary: DatasetSummary, val: float) -> None:
+def warn_of_splits(summary: DatasetSummary, val: float, group_by: str | None) -> None:
     if leaks := summary.counters.get(LEAKS):
         warn(
             f"{leaks:,} training document(s) equal one in validation, since their groups differ. "
             "--dedup keeps one of each."
         )
     if val and not summary.splits["val"].documents:
+        together = ""
+        if group_by:
+            together = f" Records with the same {group_by!r} stay together."
+        elif any(map(summary.counters.get, LISTING_COUNTERS)):
+            together = " The functions of one C file stay together."
         warn(
-            "Validation came out empty. Raise --val, or give more groups: a document's pieces, "
-            "the records of one C file and those with one --group-by value stay together."
+            f"Validation came out empty: --val {val:g} chose none of "
+            f"{summary.splits['train'].documents:,} document(s).{together} "
+            "Raise it, or pass --val 0 if you need none."
         )
     if not summary.splits["train"].documents:
         warn("Training came out empty. Lower --val, or divide the input into more documents.")

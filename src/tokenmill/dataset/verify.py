@@ -229,7 +229,8 @@ def _find_again(file: StoredInput) -> InputFile:
         if each.version == file.version:
             return msgspec.structs.replace(each, name=file.name)
     raise TokenmillError(
-        f"--retokenize needs the input as it was, and {file.name} is missing or has changed."
+        f"--retokenize needs the input as it was, and {file.name} is missing or has changed. "
+        "Put it back, or verify without --retokenize."
     )
 
 

@@ -175,7 +175,9 @@ def trainer_arguments(
     except (ValueError, TypeError, ImportError, OSError) as error:
         if not options:
             raise
-        raise TokenmillError(f"transformers refuses a --trainer-option: {error}") from error
+        raise TokenmillError(
+            f"transformers refuses a --trainer-option: {error}\nChange it, or leave it out."
+        ) from error
     if arguments.n_gpu > 1:  # Trainer would copy the model to each, and the batch would grow.
         warn("Using one GPU. For more, start it with torchrun or accelerate launch.")
         arguments._n_gpu = 1

@@ -155,7 +155,10 @@ def train(
         if run.out.finished:
             return msgspec.convert(run.out.finished.result | {"output": str(output)}, Trained)
         if not len(validation):
-            warn(f"{dataset} has no validation rows, so there will be no validation loss.")
+            warn(
+                f"{dataset} has no validation rows, so there will be no validation loss. "
+                "To get one, build it with a larger --val."
+            )
         splits = [training.rows, validation.rows]
         network, new_rows, notes = _load_trainable(model, splits, recipe, run)
         _look_before_training(network, run.arguments, training.rows.seq_len, options)

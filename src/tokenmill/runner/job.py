@@ -80,12 +80,22 @@ class Job(msgspec.Struct):
             if json.dumps(before := earlier.options.get(name)) != json.dumps(value) and not (
                 type(before) in (int, float) and type(value) in (int, float) and before == value
             ):
-                shown = "not given" if before is None else json.dumps(before, ensure_ascii=False)
-                readable = len(shown) < 60 and not re.fullmatch('"[0-9a-f]{32}"', shown)
-                found.append(f"{flag_of(name)} {f'was {shown}' if readable else 'has changed'}")
+                found.append(f"{flag_of(name)} {_as_it_was(before)}")
         if self.tokenizer != earlier.tokenizer:
             found.append("the tokenizer has changed")
         return found + list(filter(None, [_input_difference(self.inputs, earlier.inputs)]))
+
+
+def _as_it_was(value: Any) -> str:
+    if value is True:
+        return "was given"
+    if value is None or value is False or value in ({}, []):
+        return "was not given"
+    if isinstance(value, dict):
+        value = " ".join(f"{key}={each}" for key, each in value.items())
+    shown = json.dumps(value, ensure_ascii=False)
+    is_readable = len(shown) < 60 and not re.fullmatch('"[0-9a-f]{32}"', shown)
+    return f"was {shown}" if is_readable else "has changed"
 
 
 def _input_difference(inputs: list[JobInput], earlier: list[JobInput]) -> str | None:

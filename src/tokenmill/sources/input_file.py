@@ -45,7 +45,8 @@ class InputFile(JobInput, frozen=True):
     def at(cls, path: str) -> "InputFile":
         if not os.path.isfile(path):
             raise TokenmillError(
-                f"{path} is a broken link, a device, or a pipe not named on its own."
+                f"{path} is a broken link, a device, or a pipe not named on its own. "
+                "Remove it, or name the inputs one by one."
             )
         location, stamp = os.path.realpath(path), stamp_of(path)
         if re.search("[\ud800-\udfff]", path + location):

@@ -14,6 +14,17 @@ _ALWAYS_TOLERATED = 20
 _ADVICE = {
     "no text field": "Name the text's field with --field. For chats, use `tokenmill sft`.",
     "broken Unicode": "If the input is not UTF-8, name its --encoding.",
+    "empty text": "If the text is in another field, name that with --field.",
+    "text is not a string": "Name a field that holds a string, by a dotted path if it is nested.",
+    "malformed JSON": "Each record must be one JSON object. If the file is not JSON, end its name "
+    "in .txt or .csv.",
+    "not a JSON object": 'Write each record as an object, such as {"text": "..."}.',
+    "malformed CSV": "Save the table again, with quotes around cells that hold the separator.",
+    "no group field": "Give --group-by a field that every record has.",
+    "no tokens": "Use a tokenizer that can spell this text.",
+    "empty answer": "Give each of the assistant's turns a text, or remove those records.",
+    "unknown role": "Map the role with --rename YOURS=user, or YOURS=assistant.",
+    "no assistant turn to train on": "Give conversations that have their answers.",
 }
 
 
@@ -45,11 +56,12 @@ class RejectionRules(msgspec.Struct, frozen=True):
         """
         reasons, rejected = counts.by_reason(), counts.rejected
         if not counts.read:
-            raise TokenmillError("The input has no records.")
+            raise TokenmillError("The input has no records. Check that the right files are named.")
         if not rejected:
             if not counts.kept:
                 raise TokenmillError(
-                    f"Nothing was kept: every record was left out ({counts.tally(left_out=True)})."
+                    f"Nothing was kept: every record was left out ({counts.tally(left_out=True)}). "
+                    "Check the option or the field that leaves them out."
                 )
             return
         if self.strict:
@@ -60,7 +72,9 @@ class RejectionRules(msgspec.Struct, frozen=True):
         what += f"\nFor example, {str(example).rstrip('.')}."
         if listing:
             what += f"\nAll are listed in {listing}."
-        fix = advice or _ADVICE.get(commonest, "Correct the input.")
+        fix = advice or _ADVICE.get(
+            commonest, "Look at that line, and mend or remove the records like it."
+        )
         if not counts.kept:
             raise TokenmillError(f"Nothing was kept: rejected {what}\n{fix}")
         if self.stop(counts):

@@ -80,7 +80,8 @@ class Spool:
             path.unlink(missing_ok=True)
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise TransientError(
-                    f"{name} can be read only once, and {path.parent} has no room for a copy."
+                    f"{name} can be read only once, and {path.parent} has no room for a copy. "
+                    "Free some space there, or save the input as a file."
                 ) from None
             raise
         if not path.stat().st_size:

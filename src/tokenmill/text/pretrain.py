@@ -162,4 +162,7 @@ def _warn_of(notes: TextNotes, eos: str) -> None:
             f"files there, pass --separator '{eos}'; to make it the token, --parse-special."
         )
     if count := notes.unknown_tokens:
-        warn(f"{count:,} unknown token(s) stand for characters that the tokenizer lacks.")
+        warn(
+            f"{count:,} unknown token(s) stand for characters that the tokenizer lacks. "
+            "To keep those characters, use a byte-level tokenizer."
+        )

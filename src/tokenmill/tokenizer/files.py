@@ -90,7 +90,9 @@ def json_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(files.get(name, b"{}")))
     except (ValueError, TypeError) as error:
-        raise TokenmillError(f"The tokenizer's {name} is not a JSON object: {error}") from None
+        raise TokenmillError(
+            f"The tokenizer's {name} is not a JSON object: {error}\nMend it, or fetch it again."
+        ) from None
 
 
 def json_bytes(value: dict[str, Any]) -> bytes:

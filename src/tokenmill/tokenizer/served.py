@@ -106,7 +106,8 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
     if verdict.failure:
         warn(
             f"AutoTokenizer cannot load {tokenizer.name} ({verdict.failure}), so the ids were not "
-            "compared with its."
+            "compared with its. "
+            "If transformers is to serve it, upgrade that, or try `tokenmill tokenizer convert`."
         )
     elif verdict.difference:
         from importlib.metadata import version

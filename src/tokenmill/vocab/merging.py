@@ -80,7 +80,9 @@ def merge(
         seen = {piece.piece for piece in model.pieces}
         unseen = [p for p in donor.pieces if p.piece not in seen and p.type not in (UNKNOWN, BYTE)]
         if not unseen:
-            raise TokenmillError(f"{first.name} already has every token of {second.name}.")
+            raise TokenmillError(
+                f"{first.name} already has every token of {second.name}. Use it as it is."
+            )
         append_pieces(model, [piece.piece for piece in unseen])
         for added, piece in zip(model.pieces[opened.size :], unseen, strict=True):
             if piece.type == CONTROL:

@@ -133,7 +133,10 @@ def train(
         trained = Tokenizer.load(folder)
         out.publish()
     if trained.vocab_size < size and (kind != "chars" or vocab_size):
-        warn(f"The input has only {trained.vocab_size:,} of the {size:,} tokens asked for.")
+        warn(
+            f"The input has only {trained.vocab_size:,} of the {size:,} tokens asked for. "
+            "Give more text, or lower --vocab-size."
+        )
     return TrainSummary(
         output=str(output),
         kind=kind,

@@ -68,7 +68,9 @@ def parse_flags(cflags: str, root: Path) -> list[str]:
     try:
         words = shlex.split(cflags)
     except ValueError as error:
-        raise TokenmillError(f"--cflags cannot be split into words: {error}.") from None
+        raise TokenmillError(
+            f"--cflags cannot be split into words: {error}. Close its quotes."
+        ) from None
     flags = []
     for option, value in _options(words):
         if option not in _PATHS or value is None:
@@ -78,7 +80,8 @@ def parse_flags(cflags: str, root: Path) -> list[str]:
         found = [_from_root(path, root) for path in (Path(value), root / value) if exists(path)]
         if option in _FOLDERS and not (value and found):
             raise TokenmillError(
-                f"--cflags has {option} {value}, but there is no such folder here or in {root}."
+                f"--cflags has {option} {value}, but there is no such folder here or in {root}. "
+                "Check the path."
             )
         for path in dict.fromkeys(found) if option in _FOLDERS else found[:1] or [value]:
             flags += [option, path]
@@ -109,7 +112,9 @@ def find_database(given: str | Path | None, root: Path) -> Path | None:
     path = Path(given).expanduser()
     path = path / DATABASES[0] if path.is_dir() else path
     if not path.exists():
-        raise TokenmillError(f"--compile-commands: there is no {path}.")
+        raise TokenmillError(
+            f"--compile-commands: there is no {path}. Check the path, or leave the option out."
+        )
     return path
 
 
@@ -151,7 +156,10 @@ def database_flags(path: Path, root: Path, names: Sequence[str]) -> dict[str, li
             elif option in ("-D", "-U") or (value is None and _DESCRIBES_CODE.fullmatch(option)):
                 found[name] += _words(option, value)
     if not found:
-        warn(f"{path} has none of the files that are compiled, so it gives no flags.")
+        warn(
+            f"{path} has none of the files that are compiled, so it gives no flags. "
+            "Make it for this folder, or give the flags with --cflags."
+        )
     return found
 
 

@@ -21,10 +21,15 @@ def c_files(root: Path, only: Sequence[str]) -> list[str]:
     """Paths relative to `root`, in order. In a pattern of `only`, `*` stays within one folder."""
     names = [name for name in _walk(root) if name.endswith(".c")]
     if not names:
-        raise TokenmillError(f"There are no .c files under {root}.")
+        raise TokenmillError(
+            f"There are no .c files under {root}. Give the folder that holds them."
+        )
     for pattern in only:
         if not any(_matches(name, pattern) for name in names):
-            raise TokenmillError(f"--only {pattern} matches no .c file under {root}.")
+            raise TokenmillError(
+                f"--only {pattern} matches no .c file under {root}. "
+                "Write it from that folder, as in src/*.c."
+            )
     return [name for name in names if not only or any(_matches(name, p) for p in only)]
 
 

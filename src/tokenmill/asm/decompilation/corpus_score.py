@@ -87,7 +87,10 @@ class CorpusJudge:
         self.records = {key: _function(each) for key, each in records.items() if each.get("c")}
         self._without_c = len(records) - len(self.records)
         if not self.records:
-            raise TokenmillError("No record has its C, so there is no place for any answer.")
+            raise TokenmillError(
+                "No record has its C, so there is no place for any answer. "
+                "Give the records that `asm build` wrote."
+            )
         read = cache(self._read)
         self._places = {
             key: Place(record, *read(record.defined_in or record.source_file))

@@ -168,7 +168,10 @@ def decompile(
         done.listing, done.compiled = listing, to_compile
         out.publish(done)
     if too_long := endings["prompt too long"]:
-        warn(f"{too_long:,} listings do not fit the model's context, and have an empty answer.")
+        warn(
+            f"{too_long:,} listings do not fit the model's context, and have an empty answer. "
+            "Use a model with a longer context."
+        )
     return done
 
 
@@ -177,7 +180,10 @@ def _form(model: str | Path, asked: Form | None) -> Form | None:
     if asked is not None:
         require_choice("--listing", asked, FORMS)
         if learnt not in (None, asked):
-            warn(f"{model} was trained on {learnt} listings, and is now given {asked} ones.")
+            warn(
+                f"{model} was trained on {learnt} listings, and is now given {asked} ones. "
+                "Leave out --listing to give it its own."
+            )
     return asked or learnt
 
 

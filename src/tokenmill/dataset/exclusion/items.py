@@ -47,7 +47,9 @@ def read_test_sets(files: Sequence[InputFile], fields: Sequence[str]) -> list[It
         else:
             sets.append(_structured(file, fields, used, present))
         if not sets[-1].items:
-            raise TokenmillError(f"The test set {file.name} has no items.")
+            raise TokenmillError(
+                f"The test set {file.name} has no items. Check the path given to --exclude."
+            )
     if missing := [field for field in fields if field not in used]:
         raise TokenmillError(
             f"--exclude-field {missing[0]}: no test set has text there. {_listed(present)}"

@@ -164,7 +164,8 @@ def _find_again(file: StoredInput) -> InputFile:
     """Where it was, or under the name that was typed, in case its folder has moved."""
     if InputFile(file.name, file.location, file.size).is_one_shot:
         raise TokenmillError(
-            f"--retokenize needs the test set again, and {file.name} could be read only once."
+            f"--retokenize needs the test set again, and {file.name} could be read only once. "
+            "Verify without it."
         )
     for place in (file.location, file.name):
         if is_url(file.location) or os.path.isfile(place):
@@ -174,5 +175,6 @@ def _find_again(file: StoredInput) -> InputFile:
 
 def _not_as_it_was(file: StoredInput) -> TokenmillError:
     return TokenmillError(
-        f"--retokenize needs the test set as it was, and {file.name} is missing or has changed."
+        f"--retokenize needs the test set as it was, and {file.name} is missing or has changed. "
+        "Put it back, or verify without --retokenize."
     )

@@ -28,7 +28,9 @@ def _open(stream: Stream) -> Iterator[Any]:
     try:
         yield opener(stream.reader, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise TokenmillError(f"{stream.file.name} is truncated or damaged Arrow: {error}") from None
+        raise TokenmillError(
+            f"{stream.file.name} is truncated or damaged Arrow: {error}\nFetch or write it again."
+        ) from None
 
 
 def _starts(stream: Stream, step: int, options: ReadOptions) -> Iterable[PartStart]:

@@ -125,7 +125,10 @@ def _header(file: InputFile, rows: Iterator[list[str]], lines: _Lines) -> list[s
     try:
         names = [name.strip() for name in next((row for row in rows if any(row)), [])]
     except (csv.Error, UnreadableRest) as error:
-        raise TokenmillError(f"The header of {file.name} cannot be read: {error}") from None
+        raise TokenmillError(
+            f"The header of {file.name} cannot be read: {error}\n"
+            "Check the quotes in its first line."
+        ) from None
     if lines.broken:
         raise TokenmillError(f"The header of {file.name} is not UTF-8. Name its --encoding.")
     named = [name for name in names if name]

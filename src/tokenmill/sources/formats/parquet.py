@@ -30,7 +30,7 @@ def _open(stream: Stream) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(source, buffer_size=size, pre_buffer=False)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise TokenmillError(
-            f"{stream.file.name} is truncated or damaged Parquet: {error}"
+            f"{stream.file.name} is truncated or damaged Parquet: {error}\nFetch or write it again."
         ) from None
 
 

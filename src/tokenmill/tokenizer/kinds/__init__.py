@@ -20,5 +20,6 @@ def open_kind(files: Mapping[str, bytes], name: str) -> Kind:
     except (ValueError, KeyError, TypeError) as error:
         raise TokenmillError(f"{name} is not a usable tokenizer file: {error}") from None
     raise TokenmillError(
-        f"{name} is JSON, but has neither a tokenizer.json's 'model' nor Nano's 'stoi' and 'itos'."
+        f"{name} is JSON, but has neither a tokenizer.json's 'model' nor Nano's 'stoi' and 'itos'. "
+        "Give -t the tokenizer's folder."
     )

@@ -27,7 +27,10 @@ def load_reference(spec: bytes, name: str) -> Any:
     try:
         loaded = tokenizers.Tokenizer.from_buffer(spec)
     except Exception as error:  # the library raises plain Exception
-        raise TokenmillError(f"{name} is not a usable tokenizer.json: {error}") from None
+        raise TokenmillError(
+            f"{name} is not a usable tokenizer.json: {error}\n"
+            "Fetch it again, or upgrade `tokenizers` if the file is newer."
+        ) from None
     loaded.no_truncation()
     loaded.no_padding()
     if getattr(loaded.model, "dropout", None):
