@@ -128,7 +128,7 @@ def test_only_options_that_change_ids_tokenize_again(
     ("count", "size"), [(5000, 900), (3000, 400_000), (400, 2**27), (20, 2**30)]
 )
 def test_one_more_file_leaves_most_shards_of_any_corpus_as_they_were(count, size, monkeypatch):
-    def parts(index, file, options, step):
+    def parts(index, file, options, step, unpacks):
         return [Part(index, 1, start) for start in range(0, file.size, step)]
 
     def plan(files):

@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
+from tokenmill import TokenmillError
 from tokenmill.chat.messages import MESSAGE_KEYS
+from tokenmill.chat.records import ShapeOptions, ShapeReader
 from tokenmill.chat.shapes import FIELDS
 
 
@@ -115,3 +117,9 @@ def test_an_added_key_changes_the_sample_or_is_named(small, index):
             ]
 
     check()
+
+
+def test_a_template_with_single_braces_is_refused():
+    with pytest.raises(TokenmillError, match=r"write \{\{ ask \}\}"):
+        ShapeReader(ShapeOptions(user="When was {ask}?"))
+    ShapeReader(ShapeOptions(system='Reply as {"a": 1}.', user="{{ '{ask}' }}"))

@@ -168,6 +168,7 @@ def test_sft_says_to_use_preference_or_trains_the_chosen_answer(build, small, tm
         build([chat("q", "a")])
 
 
+@pytest.mark.slow
 def test_real_pairs_have_the_ids_of_transformers(data, real_tokenizer, tmp_path):
     transformers = pytest.importorskip("transformers")
     path, folder = data / "preference/sharegpt_dpo_en.json", real_tokenizer("qwen3")

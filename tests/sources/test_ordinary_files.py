@@ -254,3 +254,21 @@ def test_utf16_of_other_alphabets_needs_no_mark(tmp_path, codec, word):
 def test_a_spreadsheet_is_not_read_as_text(tmp_path):
     with pytest.raises(TokenmillError, match="a zip archive or a spreadsheet"):
         list(Corpus(write(tmp_path, "a.xlsx", b"PK\x03\x04....")).texts())
+
+
+def test_utf8_with_one_accent_is_not_read_as_latin_1(tmp_path):
+    for codec in ("utf-8", "latin-1"):
+        (tmp_path / f"{codec}.txt").write_text("François", codec)
+    assert list(Corpus(tmp_path, CorpusOptions(encoding="latin-1")).texts()) == ["François"] * 2
+
+
+def test_notes_indented_by_tabs_are_no_table(tmp_path):
+    (tmp_path / "todo").write_text(notes := "\n\tfix it\n\n\ttest it\n\tship it\n")
+    assert list(Corpus(tmp_path / "todo", CorpusOptions()).texts()) == [notes]
+
+
+def test_a_suffix_can_be_overruled(tmp_path):
+    (tmp_path / "keys.arrows").write_text("up and down")
+    with pytest.raises(TokenmillError, match="txt: in front"):
+        list(Corpus(tmp_path / "keys.arrows", CorpusOptions()).texts())
+    assert list(Corpus(f"txt:{tmp_path}/keys.arrows", CorpusOptions()).texts()) == ["up and down"]

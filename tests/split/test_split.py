@@ -261,3 +261,29 @@ def test_the_command_prints_a_summary_or_one_error(corpus, tiny, tmp_path):
     assert failed.returncode == 1
     assert failed.stderr.startswith("error: --overlap 32 must be below the limit")
     assert "120 read, 120 kept, 0 rejected" in run_cli(*arguments).stdout
+
+
+def test_each_line_can_name_its_file(split, tmp_path):
+    folder = tmp_path / "in"
+    folder.mkdir()
+    (folder / "a.txt").write_text(LONG)
+    (folder / "b.jsonl").write_text('{"text": "short", "n": 1.10}\r\n' + json.dumps({"text": LONG}))
+    for name in ("a.txt", "c.txt"):
+        (folder / "a.txt").rename(folder / name)
+        split(folder, file_field="from", overwrite=True)
+        lines = sorted(read_jsonl(tmp_path / "out.jsonl"), key=lambda line: line["from"])
+        by_file = groupby(lines, lambda line: line["from"])
+        texts = {file: "".join(line["text"] for line in own) for file, own in by_file}
+        assert texts == {str(folder / name): LONG, str(folder / "b.jsonl"): "short" + LONG}
+    assert "1.10" in (tmp_path / "out.jsonl").read_text()
+    with pytest.raises(TokenmillError, match="has a field 'n' already"):
+        split(folder, "other.jsonl", file_field="n")
+
+
+def test_a_limit_above_the_models_own_gets_a_warning(tiny, corpus, tmp_path, caplog):
+    files = {"tokenizer.json": (tiny / "tokenizer.json").read_bytes()}
+    short = tokenmill.Tokenizer(files | {"tokenizer_config.json": b'{"model_max_length": 64}'}, "t")
+    tokenmill.split(corpus, short, tmp_path / "fits.jsonl", max_tokens=64)
+    assert not caplog.text
+    tokenmill.split(corpus, short, tmp_path / "over.jsonl")
+    assert "--max-tokens 64" in caplog.text

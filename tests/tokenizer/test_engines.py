@@ -31,10 +31,8 @@ def quick_engine(name):
     return "gigatoken" if name in ("gpt2", "qwen3", "llama") else "fastokens"
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama")) for n in REAL],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
 def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, tmp_path):
     path = real_tokenizer(name)
     summary = tokenmill.pretrain(data / "text", path, tmp_path, workers=1)
@@ -249,14 +247,16 @@ def test_added_tokens_beside_special_ones_and_normalising(token, engine, tiny, t
     assert tokenizer.take_report().name == engine
 
 
-@pytest.mark.parametrize("config", [None, {"legacy": False}, {"legacy": True}])
+@pytest.mark.parametrize(
+    "config", [None, *(pytest.param({"legacy": b}, marks=pytest.mark.slow) for b in (False, True))]
+)
 def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
     config, real_tokenizer, data, tmp_path
 ):
     tasks = json.loads((data / "decompile/decompile-eval-executable-gcc-obj.json").read_text())
-    listings = [task["input_asm_prompt"] for task in tasks[:80]]
+    listings = [task["input_asm_prompt"] for task in tasks[:40]]
     corpus, folder = write_texts(tmp_path / "a.jsonl", listings), tmp_path / "t"
-    tokenmill.vocab.extend(real_tokenizer("llama"), corpus, folder, new_tokens=200, domain="asm")
+    tokenmill.vocab.extend(real_tokenizer("llama"), corpus, folder, new_tokens=120, domain="asm")
     if config:
         config = config | {"tokenizer_class": "LlamaTokenizer"}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))

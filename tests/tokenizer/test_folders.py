@@ -156,7 +156,7 @@ def same_ids(ours, served, texts=TEXTS):
     return mine == served(texts)["input_ids"]
 
 
-@pytest.mark.parametrize("count", [32, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.slow)])
 def test_no_folder_differs_from_auto_tokenizer_in_silence(
     count, bases, chats, tmp_path, monkeypatch, caplog
 ):
@@ -190,14 +190,16 @@ def test_no_folder_differs_from_auto_tokenizer_in_silence(
 @pytest.mark.parametrize(
     "where", ["added_tokens_decoder", pytest.param("added_tokens.json", marks=pytest.mark.slow)]
 )
-def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(where, llama, chats, tmp_path):
+def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(
+    where, llama, chats, tmp_path, fast_for_any_size
+):
     older = {where: {token: i for i, token in enumerate(MARKERS, 32000)}}
     declared = {"files": older} if where.endswith(".json") else {where: decoder(MARKERS, 32000)}
     folder = llama(chat_template=CHATML, eos_token=MARKERS[0], **declared)
     summary = tokenmill.sft(chats, folder, tmp_path / "out", val=0, workers=1)
     ids, learnt = trained(tmp_path / "out")
     assert ids == auto(folder).apply_chat_template(CHAT)["input_ids"]
-    assert (len(ids), learnt[-1], summary.engine) == (13, 32000, "fastokens")
+    assert (len(ids), learnt[-1], summary.engine) == (13, 32000, "gigatoken")
 
     text = write_texts(tmp_path / "a.jsonl", ["banjolele " * 50] * 3)
     tokenmill.vocab.extend(

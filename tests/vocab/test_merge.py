@@ -67,3 +67,18 @@ def test_different_kinds_are_refused(files, tmp_path, base, other):
     with pytest.raises(TokenmillError, match="tokenizer extend"):
         vocab.merge(files / base, files / other, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_file_that_is_read_without_its_folder_gets_a_warning(tmp_path, caplog):
+    for name in ("base", "other"):
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([f"{name} words, {name}{n}" for n in range(99)]),
+            model_prefix=str(tmp_path / name),
+            vocab_size=24,
+            hard_vocab_limit=False,
+            minloglevel=2,
+        )
+    (tmp_path / "tokenizer.json").write_text("{}")
+    models = tmp_path / "base.model", tmp_path / "other.model"
+    vocab.merge(*models, tmp_path / "out", check_transformers=False)
+    assert "base.model is read alone" in caplog.text

@@ -74,6 +74,8 @@ class ShapeReader:
     def __init__(self, options: ShapeOptions) -> None:
         known = dict.fromkeys([*FIELDS, *MESSAGE_KEYS, *ROLES])
         for theirs, ours in options.rename.items():
+            if ours not in known and theirs in known:
+                raise TokenmillError(f"--rename takes your name first: --rename {ours}={theirs}")
             if ours not in known:
                 raise TokenmillError(
                     f"--rename {theirs}={ours}: put your name first, then one of "

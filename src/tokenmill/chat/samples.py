@@ -191,7 +191,7 @@ class SampleMaker:
         """The chat with stand-ins for the control tokens that it spells, if it spells any."""
         # Arguments are parsed first, since JSON text can spell a token with \u escapes.
         messages = [template.with_calls_restyled(message) for message in chat.messages]
-        given = [messages, chat.tools]
+        given: Any = [messages, chat.tools]
         hidden = self._chat_guard.escape(given) if self._chat_guard.may_be_in(given) else given
         return None if hidden == given else Chat(hidden[0], chat.turns, hidden[1])
 

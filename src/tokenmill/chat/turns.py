@@ -73,7 +73,8 @@ class TurnCache:
         """`chat` spells no control token, and gives `text`. None means it needs the long way."""
         if (kinds := self._kinds(chat)) is None:
             return None
-        bounds, notes, passed, trained = [], None, 0, set(chat.turns)
+        bounds: list[int] = []
+        notes, passed, trained = None, 0, set(chat.turns)
         for index, kind, words in kinds:
             if not (frame := self._frame(kind)) or (start := text.find(frame.opening, passed)) < 0:
                 return None

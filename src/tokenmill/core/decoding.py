@@ -31,7 +31,9 @@ def find_encoding(head: bytes, encoding: str | None) -> tuple[int, str]:
         return marked
     if encoding:
         codec = _WITHOUT_MARK.get(name := codecs.lookup(encoding).name, name)
-        return 0, "utf-8" if not codec.startswith("utf") and _is_plainly_utf8(head) else codec
+        return 0, "utf-8" if not codec.startswith("utf") and _is_plainly_utf8(
+            head, codec
+        ) else codec
     # In UTF-16, the high bytes of ASCII are zero, and those of most alphabets are below 0x20.
     for high, low, codec in (
         (head[1::2], head[::2], "utf-16-le"),
@@ -44,12 +46,14 @@ def find_encoding(head: bytes, encoding: str | None) -> tuple[int, str]:
     return 0, "utf-8"
 
 
-def _is_plainly_utf8(head: bytes) -> bool:
+def _is_plainly_utf8(head: bytes, other: str) -> bool:
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
         return False
-    return len(text) - len(text.encode("ascii", "ignore")) >= 3
+    # In a codec of several bytes a character, a few are valid UTF-8 by chance.
+    has_one_byte = len(bytes(range(256)).decode(other, "replace")) == 256
+    return len(text) - len(text.encode("ascii", "ignore")) >= (1 if has_one_byte else 3)
 
 
 def transcoded(blocks: Iterator[bytes], codec: str) -> Iterator[bytes]:

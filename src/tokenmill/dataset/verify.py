@@ -55,7 +55,7 @@ class Verified(msgspec.Struct):
     def describe(self) -> str:
         line = (
             f"{self.dataset} is whole: {self.files:,} files, {self.bytes:,} bytes, "
-            f"{self.documents:,} documents, {self.tokens:,} tokens."
+            f"{self.documents:,} stored documents, {self.tokens:,} stored tokens."
         )
         return f"{line} Every document has the reference's ids." if self.retokenized else line
 

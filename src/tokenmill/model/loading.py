@@ -11,7 +11,7 @@ from tokenmill.core.errors import TokenmillError, require_choice, require_extra
 from tokenmill.core.hashing import checksum, read_blocks
 from tokenmill.runner.output import Output
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import DEFINING_FILES, stop_ids
+from tokenmill.tokenizer.files import DEFINING_FILES, GENERATION_FILE, stop_ids
 from tokenmill.vocab.serving import Serving, where_it_runs
 
 Precision = Literal["auto", "bf16", "fp32"]
@@ -163,8 +163,15 @@ def save_model(network: Any, tokenizer: Tokenizer, folder: Path, weights: Any = 
         dict.fromkeys([*stop_ids({"eos_token_id": settings.eos_token_id}), *tokenizer.stop_ids])
     )
     settings.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    with no_progress_bars():
-        network.save_pretrained(folder, state_dict=weights)
+    # transformers loads a temperature without do_sample, as many models have, but will not save it.
+    network.generation_config = type(settings)()
+    try:
+        with no_progress_bars():
+            network.save_pretrained(folder, state_dict=weights)
+    finally:
+        network.generation_config = settings
+    if (folder / GENERATION_FILE).exists():
+        settings.to_json_file(folder / GENERATION_FILE)
     tokenizer.save(folder)
 
 

@@ -10,6 +10,7 @@ from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.options import Flag, OutputFolder
 from tokenmill.model import embeddings, loading, read_only
 from tokenmill.model.notes import notes_of
+from tokenmill.model.tuning import no_warning_of_tied_rows
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
 from tokenmill.vocab.serving import Serving
@@ -104,7 +105,7 @@ def _load_merged(adapter: str | Path, base: str | Path) -> tuple[Any, Tokenizer]
     network = loading.load_network(base, "float32")
     if tokenizer.vocab_size > original.vocab_size:
         embeddings.add_rows(network, original, tokenizer)
-    with loading.explained(adapter):
+    with loading.explained(adapter), no_warning_of_tied_rows():
         if embeddings.is_tied(network) and _has_rows_for_the_head(adapter, network):
             embeddings.untie(network)  # As `resize --start ends` had, after this base.
         embeddings.grow(network, _stored_rows(adapter, network))

@@ -1,6 +1,8 @@
 """Choose the weights that training changes."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from tokenmill.core.errors import TokenmillError
@@ -52,9 +54,7 @@ def make_trainable(
             **of_rows,
         )
     config.task_type = "CAUSAL_LM"
-    with warnings.catch_warnings():
-        if tune == "rows":  # It does tie them.
-            warnings.filterwarnings("ignore", ".*no implementation exists to tie the adapters")
+    with no_warning_of_tied_rows():
         adapted = get_peft_model(network, config)
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # In bf16, most of an optimizer's steps round to nothing.
@@ -65,6 +65,14 @@ def make_trainable(
             rows.get_base_layer(), ids, new_rows.start, rows.trainable_tokens_delta["default"]
         )
     return adapted
+
+
+@contextmanager
+def no_warning_of_tied_rows() -> Iterator[None]:
+    """PEFT says that it cannot tie the new rows of a tied head, and then does."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no implementation exists to tie the adapters")
+        yield
 
 
 def _lora_targets(network: Any) -> str | list[str]:

@@ -217,6 +217,11 @@ class RecordTemplate(_Program):
 
     def __init__(self, option: str, source: str) -> None:
         super().__init__(option, source, _in_template)
+        if "{{" not in source and (single := re.search(r"\{(\w+)\}", source)):
+            raise TokenmillError(
+                f"{option} would give every record the text {single[0]}. For the field, write "
+                f"{{{{ {single[1]} }}}}; for that text, {{{{ '{single[0]}' }}}}."
+            )
 
     def render(self, record: Record) -> str:
         return self._run(record)

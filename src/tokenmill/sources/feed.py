@@ -13,9 +13,8 @@ import msgspec
 
 from tokenmill.sources import options as limits
 from tokenmill.sources.formats import open_input
-from tokenmill.sources.formats.format import Format, Part
+from tokenmill.sources.formats.format import Part
 from tokenmill.sources.input_file import InputFile
-from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.streams import Stream
 
 _BLOCK = 2**18
@@ -69,15 +68,11 @@ class Feed(ExitStack):
 
 
 @contextmanager
-def open_part(
-    file: InputFile, part: Part, options: ReadOptions
-) -> Iterator[tuple[Format, Stream, Part]]:
-    """What to give the format's `read`. The file's own start says how to read a copy."""
-    with open_input(file, options.encoding) as (format, stream), ExitStack() as stack:
-        if part.copy:
-            copy = stack.enter_context(Path(part.copy).open("rb", _BLOCK))
-            stream = stream._replace(reader=copy, origin=0, plain=True)
-            part = Part(part.file, part.size, min(part.start, 1))
-        elif not format.binary:
-            stream.expect(part.end or file.size)
-        yield format, stream, part
+def with_copy(stream: Stream, part: Part) -> Iterator[tuple[Stream, Part]]:
+    """What to give a format's `read`. The file's own start still says how to read the copy."""
+    if not part.copy:
+        yield stream, part
+        return
+    with Path(part.copy).open("rb", _BLOCK) as copy:
+        lines = stream._replace(reader=copy, origin=0, plain=True, expect=lambda until: None)
+        yield lines, Part(part.file, part.size, min(part.start, 1))

@@ -113,6 +113,7 @@ def _expand(typed: str, output: Path | None, spool: Spool, evaluation: bool) -> 
     if not wanted:
         raise TokenmillError(
             f"No input found at {text[:200]}. Check the path, or the glob's pattern."
+            + " A glob takes no {a,b}: give one for each." * ("{" in text)
         )
     if how == "folder" and splits.is_data_set(typed, [inner for inner, _ in listed]):
         by_path = dict(wanted)

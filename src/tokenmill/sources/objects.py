@@ -145,12 +145,10 @@ def _records(source: Any) -> Iterator[Any]:
 
 
 def _arrow_records(schema: Any, batches: Iterable[Any]) -> Iterator[Any]:
-    rows = Rows(schema)
-    for batch in batches:
-        for start in range(0, len(batch), _BATCH_ROWS):
-            for record in rows.records(batch.slice(start, _BATCH_ROWS), 0):
-                # The null that stands for a faulty row is rejected when the copy is read.
-                yield None if record.error else record.fields
+    slices = (b.slice(n, _BATCH_ROWS) for b in batches for n in range(0, len(b), _BATCH_ROWS))
+    for record in Rows(schema).read(slices, None):
+        # The null that stands for a faulty row is rejected when the copy is read.
+        yield None if record.error else record.fields
 
 
 def _unpadded_row(row: Mapping[str, Any], features: Any) -> dict[str, Any]:

@@ -85,4 +85,6 @@ def too_large() -> UnreadableRest:
 
 
 def wrong_encoding() -> RecordError:
-    return RecordError("broken Unicode", "if the file is not UTF-8, name its --encoding")
+    return RecordError(
+        "broken Unicode", "if the file is not UTF-8, build it apart and name its --encoding"
+    )

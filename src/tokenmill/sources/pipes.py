@@ -27,7 +27,10 @@ def _format_and_path(typed: str) -> tuple[str, str]:
 
 
 def is_pipe(typed: str) -> bool:
+    """Or a file whose suffix is overruled, which is read in the same way."""
     path = _format_and_path(typed)[1]
+    if path != typed and os.path.isfile(path) and not os.path.exists(typed):
+        return True
     with suppress(OSError, ValueError):
         if path in _STANDARD_INPUT or stat.S_ISFIFO(os.stat(path).st_mode):
             return True

@@ -7,7 +7,8 @@ import msgspec
 from tokenmill.core.errors import RecordError
 from tokenmill.core.progress import Advance
 from tokenmill.runner.receipts import TaskStopped
-from tokenmill.sources.feed import open_part
+from tokenmill.sources.feed import with_copy
+from tokenmill.sources.formats import open_input
 from tokenmill.sources.formats.format import CanCut
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions, UnreadableRest
@@ -101,7 +102,12 @@ class ShardReader:
     def _records(self, options: ReadOptions) -> Iterator[Record]:
         left = options.limit or -1
         for stored in self._shard:
-            with open_part(self.files[stored.file], stored, options) as (format, stream, part):
+            with (
+                open_input(self.files[stored.file], options.encoding) as (format, opened),
+                with_copy(opened, stored) as (stream, part),
+            ):
+                if not format.binary:
+                    stream.expect(part.end or stream.file.size)
                 records = format.read(stream, part, options, self._can_cut)
                 origin, reported, unreported = None, 0, 0
                 try:

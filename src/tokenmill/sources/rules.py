@@ -19,7 +19,10 @@ _ADVICE = {
     "malformed JSON": "Each record must be one JSON object. If the file is not JSON, end its name "
     "in .txt or .csv.",
     "not a JSON object": 'Write each record as an object, such as {"text": "..."}.',
-    "malformed CSV": "Save the table again, with quotes around cells that hold the separator.",
+    "malformed CSV": "Save the table again with as many cells in each row as in the header, and "
+    "with quotes around those that hold the separator.",
+    "missing field": "For a name with a hyphen or a space, write record['its-name']. For a field "
+    "that some lack, write {{ name | default('') }}, or pass --where 'name is defined'.",
     "no group field": "Give --group-by a field that every record has.",
     "no tokens": "Use a tokenizer that can spell this text.",
     "empty answer": "Give each of the assistant's turns a text, or remove those records.",

@@ -7,10 +7,20 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.sources.records import PIECE_FIELDS, Record, content_hash
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def add_field(record: Record, name: str, value: str) -> None:
+    """The record's own fields keep their spelling."""
+    if name in record.fields:
+        raise TokenmillError(f"A record has a field {name!r} already. Give --file-field another.")
+    record.fields[name] = value
+    if record.raw is not None:
+        record.raw = record.raw.strip()[:-1] + b"," + _encode({name: value})[1:]
 
 
 def whole_line(record: Record) -> bytes:

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from tokenmill.core.errors import RecordError, TokenmillError
-from tokenmill.core.hashing import checked_file
+from tokenmill.core.hashing import checked_file, value_checksum
 from tokenmill.core.options import OutputFile, Separator, Where, select
-from tokenmill.core.progress import log, printable
+from tokenmill.core.progress import log, printable, warn
 from tokenmill.core.table import reuse_note
 from tokenmill.dataset.shards import ShardedRun, tokenizing_job
 from tokenmill.runner.executor import ExecutorChoice, Workers
@@ -121,6 +121,7 @@ def split(
     reserve: int = 0,
     parse_special: bool = False,
     field: str | None = None,
+    file_field: str | None = None,
     separator: Separator = None,
     where: Where = None,
     encoding: str | None = None,
@@ -147,6 +148,7 @@ def split(
         reserve: Leave room for so many more tokens, such as an EOS or a prompt.
         parse_special: Let text that spells a special token become it.
         field: The field with the text. Default: text or content.
+        file_field: Give each line a field of this name, with the file that it came from.
         separator: Divide plain text files into documents at this text.
         where: Keep only records that meet this Jinja condition, such as 'score >= 3'.
         encoding: The input's encoding, if not UTF-8 or UTF-16.
@@ -168,14 +170,20 @@ def split(
         loaded = Tokenizer.load(tokenizer, engine)
         warn_unless_served(loaded)
         room_for_text(loaded, max_tokens, overlap, reserve)
+        if type(most := loaded.config.get("model_max_length")) is int and most < max_tokens:
+            warn(
+                f"{loaded.name} says that its model takes {most:,} tokens, and pieces may have "
+                f"{max_tokens:,}. If they are for that model, pass --max-tokens {most}, or less."
+            )
         if separator is None:
             separator = loaded.default_separator
         reading = ReadOptions(
             field or TEXT_FIELDS[0], separator, encoding, None, limit, _LARGEST_WHOLE_TEXT, where
         )
-        work, listing = select(SplitOptions, locals()), f"{out.path.name}.rejected"
+        listing = f"{out.path.name}.rejected"
         spool = stack.enter_context(Spool(out.work, reading))
         files = with_versions(_input_files(inputs, out, spool), preview=bool(limit))
+        work = select(SplitOptions, {**locals(), "file_names": None})
         job = tokenizing_job("split", loaded, files, reading, work)
         read: list[str | Path] = [*(file.location for file in files), *local_paths(tokenizer)]
         stack.enter_context(out.open(job, read))
@@ -184,6 +192,9 @@ def split(
             listed = out.final_path(listing)
             rules.enforce(summary.records, read_rejections(listed), listed)
             return msgspec.structs.replace(summary, output=str(output), reused=True)
+        if file_field:
+            names = value_checksum([file.name for file in files])
+            work = msgspec.structs.replace(work, file_names=names)
         run = ShardedRun(out, job, work, SplitDone, files, reading)
         run.run(loaded, pool, "Splitting", strict=strict)
         with checked_file(out.staged, listing, {}) as file:

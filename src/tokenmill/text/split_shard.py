@@ -17,7 +17,7 @@ from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import TEXT_FIELDS, Record, Rejection, utf8
 from tokenmill.sources.streams import zstd
 from tokenmill.text.chunk import LimitTooSmallError, Span, Splitter
-from tokenmill.text.pieces import piece_lines, whole_line
+from tokenmill.text.pieces import add_field, piece_lines, whole_line
 from tokenmill.tokenizer import Tokenizer
 
 
@@ -50,6 +50,9 @@ class SplitOptions(msgspec.Struct, frozen=True):
     parse_special: bool
     field: str | None
     compression: str
+    file_field: str | None = None
+    # With `file_field`, a hash of all names, so that no shard of a renamed file is reused.
+    file_names: str | None = None
 
     def start(self, tokenizer: Tokenizer) -> Callable[[ShardReader, TaskFiles], SplitDone]:
         splitter = Splitter(
@@ -87,6 +90,8 @@ class SplitOptions(msgspec.Struct, frozen=True):
                 if record.raw is None:  # the strict parser lets no broken Unicode through
                     utf8(record.fields[field])
                     utf8("".join(record.fields))
+                if self.file_field:
+                    add_field(record, self.file_field, reader.files[record.file].name)
             except RecordError as error:
                 reader.reject(record, error)
                 continue

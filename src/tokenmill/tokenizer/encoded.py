@@ -37,7 +37,7 @@ class Encoded(NamedTuple):
     def holding(self, token_id: int) -> list[int]:
         """The indices of the texts that have this id."""
         before = np.flatnonzero(self.ids == token_id).searchsorted(self.offsets)
-        return np.flatnonzero(np.diff(before)).tolist()
+        return [*np.flatnonzero(np.diff(before)).tolist()]
 
     def differences(self, other: "Encoded") -> list[int]:
         """The indices of the texts that have other ids there."""

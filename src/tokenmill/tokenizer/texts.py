@@ -65,7 +65,7 @@ class Texts(list[str]):
     def holding(self, mark: str) -> set[int]:
         """The indices of the texts that hold `mark`."""
         if mark == DIVIDER:
-            is_there = np.count_nonzero(self._bytes == ord(DIVIDER)) >= len(self)
+            is_there = int(np.count_nonzero(self._bytes == ord(DIVIDER))) >= len(self)
         else:
             is_there = mark.encode() in self.joined
         return {index for index, text in enumerate(self) if mark in text} if is_there else set()

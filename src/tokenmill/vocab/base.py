@@ -152,5 +152,6 @@ def append_pieces(model: Any, pieces: Iterable[str], control: Iterable[str] = ()
 def _not_extensible(name: str) -> TokenmillError:
     return TokenmillError(
         f"{name} is not a byte-level or SentencePiece BPE, so it has no merges to continue. "
-        "For a unigram model, use `tokenizer train` and `tokenizer merge`."
+        "A bare unigram .model can take the pieces of another, by `tokenizer train` and "
+        "`tokenizer merge`. A WordPiece or unigram tokenizer.json cannot be extended."
     )

@@ -7,9 +7,10 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import OutputFolder
+from tokenmill.core.progress import warn
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
-from tokenmill.tokenizer.files import SENTENCEPIECE_FILE
+from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE
 from tokenmill.tokenizer.sentencepiece_json import (
     BPE,
     BYTE,
@@ -75,6 +76,7 @@ def merge(
         kind, donor = _model_of(first).trainer_spec.model_type, _model_of(second)
         if donor.trainer_spec.model_type != kind:
             raise _cannot_merge(f"{first.name} and {second.name} are not both BPE or both unigram")
+        _warn_of_unread_neighbours(base, first)
         opened = Base(first)
         model = opened.sentencepiece_model()
         seen = {piece.piece for piece in model.pieces}
@@ -121,6 +123,16 @@ def merge(
         changed=changed_share(first, merged, general_text()),
         checked_with=libraries,
     )
+
+
+def _warn_of_unread_neighbours(base: object, loaded: Tokenizer) -> None:
+    """T5's folder adds its sentinels after the pieces, where the new ones now go."""
+    path = Path(str(base)).expanduser()
+    if path.is_file() and JSON_FILE not in loaded.files and path.with_name(JSON_FILE).exists():
+        warn(
+            f"{path} is read alone, without the {JSON_FILE} beside it. Tokens that only that file "
+            "has lose their ids to the new ones, so a model that uses them cannot take the result."
+        )
 
 
 def _model_of(tokenizer: Tokenizer) -> Any:

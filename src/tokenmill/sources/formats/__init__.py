@@ -44,8 +44,8 @@ def _choose(file: InputFile, head: bytes) -> Format:
         other = "a tar archive"
     if other or (named is None and b"\0" in head):
         raise TokenmillError(
-            f"{file.name} is {other or 'a binary file'}. "
-            f"Give {', '.join(each.title for each in FORMATS)}, bare or in gzip or zstd."
+            f"{file.name} is {other or 'a binary file'}. Leave it out, as by a narrower "
+            f"glob, or give {', '.join(each.title for each in FORMATS)}, bare or in gzip or zstd."
         )
     found = named or next((each for each in FORMATS if re.match(each.magic, head)), None)
     if not found and (is_url(file.name) or not file.suffix) and csv.looks_like_a_table(file, head):

@@ -29,7 +29,8 @@ def _open(stream: Stream) -> Iterator[Any]:
         yield opener(stream.reader, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise TokenmillError(
-            f"{stream.file.name} is truncated or damaged Arrow: {error}\nFetch or write it again."
+            f"{stream.file.name} is truncated or damaged Arrow: {error}\nFetch or "
+            "write it again. If it is text, name it with txt: in front."
         ) from None
 
 

@@ -102,7 +102,10 @@ def looks_like_a_table(file: InputFile, head: bytes) -> bool:
     if len(names) < 2:
         return bool(rows) and ReadOptions().is_known_field(names[0])
     fitting = sum(len(row) == len(names) for row in rows)
-    return all(map(_NAME.fullmatch, names)) and 2 * fitting > len(rows)
+    # Text that is indented by tabs has two cells in each row too.
+    named = [name for name in names if name.strip()]
+    is_header = len(named) > 1 or any(map(ReadOptions().is_known_field, named))
+    return is_header and all(map(_NAME.fullmatch, names)) and 2 * fitting > len(rows)
 
 
 def _title_lines(stream: Stream, reading: ReadOptions) -> int:

@@ -21,5 +21,5 @@ def open_kind(files: Mapping[str, bytes], name: str) -> Kind:
         raise TokenmillError(f"{name} is not a usable tokenizer file: {error}") from None
     raise TokenmillError(
         f"{name} is JSON, but has neither a tokenizer.json's 'model' nor Nano's 'stoi' and 'itos'. "
-        "Give -t the tokenizer's folder."
+        "Give the tokenizer's folder."
     )

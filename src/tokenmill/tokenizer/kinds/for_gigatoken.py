@@ -61,7 +61,7 @@ def _ranks(spec: Spec) -> bytes | None:
     from tokenizers.models import BPE
 
     model = msgspec.json.decode(msgspec.json.encode(spec["model"]))
-    ids, merges = model["vocab"], list(map(tuple, merge_pairs(model)))
+    ids, merges = model["vocab"], [(left, right) for left, right in merge_pairs(model)]
     tokens = sorted(ids, key=ids.get)
     if tokens[256:] != list(map("".join, merges)) or ids[tokens[-1]] != len(tokens) - 1:
         return None

@@ -40,7 +40,7 @@ class SentencePieceKind(Kind):
         except Exception:  # its errors name only a line of C++
             raise TokenmillError(
                 f"{name} is not a tokenizer.json, a SentencePiece model or a Nano tokenizer. "
-                "Give -t the tokenizer's folder, or its hub name."
+                "Give the tokenizer's folder, or its hub name."
             ) from None
         self.vocab_size: int = model.get_piece_size()
         every_id = list(range(self.vocab_size))
