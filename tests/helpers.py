@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "tokenmill"]
 
 
@@ -23,3 +25,9 @@ def write_jsonl(path, records):
 def read_jsonl(path):
     with path.open("rb") as file:
         return [json.loads(line) for line in file]
+
+
+def import_datasets():
+    """Where the library is missing, its name would import tests/datasets."""
+    pytest.importorskip("datasets.arrow_dataset")
+    return pytest.importorskip("datasets")

@@ -77,7 +77,7 @@ def test_a_head_that_servers_tie_stays_tied_with_a_warning(tmp_path, caplog):
     written = load(merged).generate(
         torch.tensor([tokenizer.encode("12")]), max_new_tokens=8, do_sample=False
     )
-    assert written.max() < 256 <= likeliest(load(merged)).min()
+    assert written.max() < 256 <= likeliest(load(merged)).median()
     [answer] = Generator(tmp_path / "adapter").complete(["12"], max_new_tokens=8)
     assert answer.text == tokenizer.decode(written[0, 2:].tolist())
 

@@ -15,11 +15,11 @@ def test_stock_qwen3_trains_the_answer_and_its_end_of_turn(loaded):
 
 
 def test_qwen3_dropping_earlier_reasoning_moves_no_mask(loaded, real_tokenizer):
-    from transformers import AutoTokenizer
+    transformers = pytest.importorskip("transformers")
 
     record = chat("a", "<think>x</think>b", "c", "d")
     outcome = encoder_for(loaded("qwen3"))(record)
-    library = AutoTokenizer.from_pretrained(real_tokenizer("qwen3"))
+    library = transformers.AutoTokenizer.from_pretrained(real_tokenizer("qwen3"))
     assert outcome.ids == [library.apply_chat_template(record["messages"])["input_ids"]]
     assert outcome.texts == [
         "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n⟦b<|im_end|>⟧\n"

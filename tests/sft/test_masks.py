@@ -34,11 +34,11 @@ TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join).f
 
 
 def check_against_transformers(tokenizer, source, examples):
-    from transformers import PreTrainedTokenizerFast
+    transformers = pytest.importorskip("transformers")
 
     roles = {f"{role}_token": tokenizer.role_token(role) for role in ("bos", "eos")}
     built = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
-    library = PreTrainedTokenizerFast(tokenizer_object=built, **roles)
+    library = transformers.PreTrainedTokenizerFast(tokenizer_object=built, **roles)
     encode = encoder_for(tokenizer, source)
 
     @settings(max_examples=examples)

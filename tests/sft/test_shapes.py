@@ -34,7 +34,7 @@ def test_rename_maps_fields_message_keys_and_roles(small):
     rename = {"turns": "messages", "who": "role", "said": "content", "agent": "assistant"}
     turns = [{"who": "user", "said": "ping"}, {"who": "Agent", "said": "pong"}]
     assert encoder_for(small, rename=rename)({"turns": turns}).texts == [PING_PONG]
-    with pytest.raises(TokenmillError, match="put your name first"):
+    with pytest.raises(TokenmillError, match="your name first: --rename turns=messages"):
         encoder_for(small, rename={"messages": "turns"})
 
 

@@ -15,14 +15,14 @@ import pyarrow
 import pyarrow.dataset
 import pytest
 from corpora import all_rows, sentences, write_texts
-from helpers import COMMAND, read_jsonl, run_cli
+from helpers import COMMAND, import_datasets, read_jsonl, run_cli
 
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.spool import Spool
 
-datasets = pytest.importorskip("datasets")
+datasets = import_datasets()
 pandas = pytest.importorskip("pandas")
 
 TEXTS = sentences(300)

@@ -2,11 +2,12 @@
 
 import pytest
 from corpora import write_texts
+from helpers import import_datasets
 
 from tokenmill import TokenmillError
 from tokenmill.sources.corpus import Corpus
 
-datasets = pytest.importorskip("datasets")
+datasets = import_datasets()
 
 
 def texts(source, **options):

@@ -6,6 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from corpora import all_rows, documents_by_place, sentences, write_texts
+from helpers import import_datasets
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -56,7 +57,7 @@ def test_other_nulls_stay_and_maps_are_objects(tmp_path):
 
 
 def test_the_json_columns_of_datasets_are_parsed(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = import_datasets()
     chats = [*CHATS, chat("clear", {"alarm": None})]
     datasets.Dataset.from_list(chats, on_mixed_types="use_json").to_parquet(tmp_path / "a.parquet")
     assert "arrow.json" in str(pyarrow.parquet.read_schema(tmp_path / "a.parquet"))
