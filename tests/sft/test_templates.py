@@ -135,7 +135,7 @@ def check_turns(survey, name, monkeypatch, chats):
     return len([*filter(None, found)]) / chats
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "nemotron_3_nano"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "lfm2_2_5_vl_v2"])
 def test_turns_found_by_their_control_tokens_are_those_of_the_long_way(survey, name, monkeypatch):
     assert check_turns(survey, name, monkeypatch, 60) > (0.5 if name == "qwen3" else 0.05)
 

@@ -27,7 +27,8 @@ _TOOL = {"name": _OTHER, "description": "Any", "parameters": _PARAMETERS | {"req
 class _Kind(NamedTuple):
     """What can decide how a template frames an assistant's message.
 
-    `spacing` is its content with holes for the answer and for any reasoning.
+    `spacing` is its content with holes for the answer and for any reasoning. `later` is what the
+    assistant goes on to give: an "answer", only a "call", or nothing.
     """
 
     has_system: bool
@@ -36,7 +37,7 @@ class _Kind(NamedTuple):
     follows_blank: bool
     after: str | None
     user_follows: bool
-    answer_follows: bool
+    later: str
     spacing: str
     reasoning_spacing: str | None
     calls: int
@@ -98,7 +99,7 @@ class TurnCache:
         """Each of the assistant's messages: its index, the fields of its `_Kind`, and its texts."""
         messages, kinds = chat.messages, []
         has_system, has_tools = messages[0]["role"] == "system", bool(chat.tools)
-        after, user_follows, answer_follows = None, False, False
+        after, user_follows, later = None, False, ""
         if len(messages) <= has_system or messages[has_system]["role"] != "user":
             return None
         for index in range(len(messages) - 1, -1, -1):
@@ -109,10 +110,10 @@ class TurnCache:
                 if not said or before["role"] == "assistant" or len(calls) > _MOST_CALLS:
                     return None
                 place = has_system, has_tools, before["role"], not before["content"].strip(), after
-                kind = *place, user_follows, answer_follows, said[2], said[3], len(calls)
+                kind = *place, user_follows, later, said[2], said[3], len(calls)
                 name = calls[0]["function"]["name"] if calls else ""
                 kinds.append((index, kind, (said[0], said[1], name)))
-                answer_follows = answer_follows or not calls
+                later = "call" if calls and later != "answer" else "answer"
             elif role != "tool":
                 is_late = role != "user" and index  # templates drop or move such a system message
                 if is_late or not content.strip() or self._sought.search(content):
@@ -194,10 +195,16 @@ def _made_up(kind: _Kind) -> Chat:
         own["reasoning_content"] = kind.reasoning_spacing
     own, *results = calling(own, _NAME, kind.calls)
     messages.append(own)
+
+    def later() -> list[Message]:
+        if kind.later == "call":
+            return calling(says("assistant", ""), _OTHER, 1)
+        return [says("assistant")] if kind.later else []
+
     if kind.after == "tool":
         messages += results or [says("tool")]
-        messages += [says("assistant")] * kind.answer_follows
+        messages += later()
     if kind.user_follows:
-        messages += [says("user"), *[says("assistant")] * kind.answer_follows]
+        messages += [says("user"), *later()]
     tools = [{"type": "function", "function": _TOOL}] if kind.has_tools else None
     return Chat(messages, [turn], tools)
