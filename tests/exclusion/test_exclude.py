@@ -203,7 +203,7 @@ def test_items_that_cannot_be_found_or_take_too_much_are_told_of(tiny, tmp_path,
     assert (summary.records.kept, summary.test_sets[0].unusable) == (1, 1)
     assert "1 of the 2 items" in caplog.text
     assert "100 records were left out for one test item" in caplog.text
-    with pytest.raises(TokenmillError, match="could be read only once"):
+    with pytest.raises(TokenmillError, match="came from a pipe"):
         tokenmill.verify(tmp_path / "o", retokenize=True)
 
 

@@ -13,7 +13,7 @@ from tokenmill.cli.commands import COMMANDS, GROUPS
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.lazy import resolve
 from tokenmill.core.progress import log, printable
-from tokenmill.runner.worker import NO_IDLE_THREADS
+from tokenmill.runner.worker import LEAN_SETTINGS
 
 _COMPLETE = "_TOKENMILL_COMPLETE"
 
@@ -89,7 +89,7 @@ def top_command() -> click.Command:
 
 def main() -> None:
     if sys.argv[1:2] not in (["model"], ["decompile"]):
-        os.environ.update({**NO_IDLE_THREADS, **os.environ})
+        os.environ.update({**LEAN_SETTINGS, **os.environ})
         gc.set_threshold(100_000)  # records are many, short-lived and free of cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take all of Unicode

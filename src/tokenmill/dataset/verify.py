@@ -18,16 +18,15 @@ from tokenmill.dataset.conversion import live_job, live_parts, live_reading
 from tokenmill.dataset.deriving import tokenizer_folder
 from tokenmill.dataset.encoding import WriteShard
 from tokenmill.dataset.exclusion.screen import Screen
-from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, Origin, StoredInput, read_manifest
+from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, Origin, read_manifest
 from tokenmill.dataset.mapping import map_table
+from tokenmill.dataset.origins import find_again
 from tokenmill.dataset.reader import Dataset, open_dataset
 from tokenmill.dataset.shards import ShardedRun
 from tokenmill.dataset.tables import DOCUMENT, ROW_END, SPAN, read_chunks, shard_file
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.output import Output
 from tokenmill.runner.receipts import TaskFiles
-from tokenmill.sources.find import find_files
-from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.reader import ShardReader
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import JSON_FILE, SENTENCEPIECE_FILE, find_tokenizer
@@ -157,7 +156,10 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
     options = msgspec.convert(asked, resolve(_ENCODER_OPTIONS[job.command]))
     stored = frozenset(manifest.files[shard_file(number, "ids")].checksum for number in numbers)
     write = WriteShard(options, Screen.again(manifest.origins[origin]))
-    work, files = _WriteAndCompare(write, stored), [*map(_find_again, job.inputs)]
+    work, files = (
+        _WriteAndCompare(write, stored),
+        [find_again(file, "input") for file in job.inputs],
+    )
     shards = [live_parts(manifest.shards[number].parts) for number in numbers]
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -210,28 +212,6 @@ def _served_tokenizer(dataset: Dataset, origin: Origin) -> tuple[Tokenizer, list
             files = there if main in there and there[main] == files.get(main) else files
         files, reasons, *_ = settle(files, stored.name)
     return Tokenizer(files, stored.name, "reference"), reasons
-
-
-def _find_again(file: StoredInput) -> InputFile:
-    """Where it was, or under the name that was typed, in case its folder has moved."""
-    stored = InputFile(file.name, file.location, file.size, file.version)
-    if stored.is_one_shot:
-        raise TokenmillError(
-            f"--retokenize reads the input again, and {file.name} came from a pipe, a Python "
-            "object or a signed URL. Verify without it."
-        )
-    if stored.is_remote:
-        found = find_files(file.location)
-    else:
-        local = map(InputFile.at, filter(os.path.isfile, dict.fromkeys((file.location, file.name))))
-        found = [each.versioned(by_time=not stored.is_hashed) for each in local]
-    for each in found:
-        if each.version == file.version:
-            return msgspec.structs.replace(each, name=file.name)
-    raise TokenmillError(
-        f"--retokenize needs the input as it was, and {file.name} is missing or has changed. "
-        "Put it back, or verify without --retokenize."
-    )
 
 
 def _first_difference(dataset: Dataset, number: int, fresh_ids: Path) -> str:

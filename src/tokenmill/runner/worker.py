@@ -14,8 +14,13 @@ from tokenmill.core.progress import Advance
 Body = Callable[[Any, Advance], Any]
 
 ATTEMPTS = 3
-# The idle threads of NumPy and of Arrow would slow the start, and keep workers from being forked.
-NO_IDLE_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+LEAN_SETTINGS = {
+    # The idle threads of NumPy and of Arrow would slow the start, and keep workers from forking.
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    # Arrow's own pool keeps tens of megabytes in each worker.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 
 def thread_limits(threads: int) -> dict[str, str]:
@@ -24,7 +29,7 @@ def thread_limits(threads: int) -> dict[str, str]:
         "RAYON_NUM_THREADS": str(threads),
         "FASTOKENS_BPE_THREADS": str(threads),
         "TOKENIZERS_PARALLELISM": str(threads > 1).lower(),
-        **NO_IDLE_THREADS,
+        **LEAN_SETTINGS,
     }
 
 

@@ -80,6 +80,8 @@ class Gigatoken:
     def encode(self, texts: Texts, parse_special: bool) -> Encoded:
         self._bound_cache(texts.size)
         ids = self._native.encode(texts.joined)
+        if len(texts) == 1:
+            return Encoded(ids, np.array([0, len(ids)], np.int64))
         is_text = ids != self._spec.divider_id
         dividers = np.flatnonzero(~is_text)
         ends = np.append(dividers, len(ids)) - np.arange(len(dividers) + 1)

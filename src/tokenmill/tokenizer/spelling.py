@@ -31,9 +31,10 @@ def token_bytes(token: str, *, byte_level: bool) -> bytes:
     if not byte_level:
         parts = BYTE_TOKEN.split(token.replace(SPACE, " "))
         return b"".join(bytes.fromhex(p) if i % 2 else p.encode() for i, p in enumerate(parts))
-    if BYTE_OF_CHARACTER.keys() >= set(token):
+    try:
         return bytes(map(BYTE_OF_CHARACTER.__getitem__, token))
-    return token.encode()
+    except KeyError:
+        return token.encode()
 
 
 class Spelling:

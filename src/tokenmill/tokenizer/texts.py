@@ -11,6 +11,7 @@ DIVIDER = "\x06"
 _CODE_POINTS = 0x110000
 _FIRST_LEAD_BYTE = 0xC0
 _BYTES_AROUND = 9
+_FEW = 512  # texts, in which a character is sought sooner one by one
 
 
 class Texts(list[str]):
@@ -64,7 +65,9 @@ class Texts(list[str]):
 
     def holding(self, mark: str) -> set[int]:
         """The indices of the texts that hold `mark`."""
-        if mark == DIVIDER:
+        if len(self) <= _FEW and len(mark) == 1:
+            is_there = True
+        elif mark == DIVIDER:
             is_there = int(np.count_nonzero(self._bytes == ord(DIVIDER))) >= len(self)
         else:
             is_there = mark.encode() in self.joined
@@ -104,7 +107,8 @@ class CharacterSet:
         if texts.joined.isascii():
             return set()
         codes = texts.beyond_ascii
-        open_ones = np.flatnonzero(self._state.take(codes) != self._OUT)
+        if not len(open_ones := np.flatnonzero(self._state.take(codes) != self._OUT)):
+            return set()
         if len(unmet := open_ones[self._state.take(codes[open_ones]) == self._UNMET]):
             new, firsts = np.unique(codes[unmet], return_index=True)
             near = map(texts.around, texts.places[unmet[firsts]].tolist())

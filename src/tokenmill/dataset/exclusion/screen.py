@@ -1,6 +1,5 @@
 """A job's test sets: read once by the driver, and held against each batch of records."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -16,8 +15,9 @@ from tokenmill.dataset.exclusion.index import ItemIndex, Overlap, Passage
 from tokenmill.dataset.exclusion.items import ItemFile, read_test_sets
 from tokenmill.dataset.exclusion.options import ExcludeIdentity, ExcludeOptions
 from tokenmill.dataset.manifest import FoundShare, Origin, StoredInput
+from tokenmill.dataset.origins import find_again
 from tokenmill.sources.find import find_files
-from tokenmill.sources.input_file import InputFile, is_url, require_unchanged
+from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.records import EXCLUDED, Record
 from tokenmill.sources.spool import Spool
 
@@ -56,12 +56,8 @@ class Screen(ExcludeIdentity, frozen=True, dict=True):
         then = msgspec.convert(origin.job.options, ExcludeIdentity)
         if then.exclude_ngram is None:
             return None
-        files = [*map(_find_again, origin.test_sets)]
-        screen = cls._read(files, then.exclude_field or [], then.exclude_ngram)
-        for now, stored in zip(screen.files, origin.test_sets, strict=True):
-            if now.version != stored.version:
-                raise _not_as_it_was(stored)
-        return screen
+        files = [find_again(file, "test set") for file in origin.test_sets]
+        return cls._read(files, then.exclude_field or [], then.exclude_ngram)
 
     @classmethod
     def _read(cls, files: list[InputFile], fields: list[str], ngram: int) -> "Screen":
@@ -158,23 +154,3 @@ def _unpickled(identity: tuple[Any, ...], index: ItemIndex) -> Screen:
     screen = Screen(*identity)
     vars(screen)["index"] = index
     return screen
-
-
-def _find_again(file: StoredInput) -> InputFile:
-    """Where it was, or under the name that was typed, in case its folder has moved."""
-    if InputFile(file.name, file.location, file.size).is_one_shot:
-        raise TokenmillError(
-            f"--retokenize needs the test set again, and {file.name} could be read only once. "
-            "Verify without it."
-        )
-    for place in (file.location, file.name):
-        if is_url(file.location) or os.path.isfile(place):
-            return msgspec.structs.replace(find_files(place)[0], name=file.name)
-    raise _not_as_it_was(file)
-
-
-def _not_as_it_was(file: StoredInput) -> TokenmillError:
-    return TokenmillError(
-        f"--retokenize needs the test set as it was, and {file.name} is missing or has changed. "
-        "Put it back, or verify without --retokenize."
-    )

@@ -93,35 +93,33 @@ def marked_space_specs(spec: Spec, kind: Kind, parse_special: bool) -> Iterator[
     elif steps not in ([_MARK_SPACES], [_PREPEND, _MARK_SPACES]):
         return
     whole = _gigatoken(spec, kind, prefix=prefix)
-    if not has_added:
-        yield from _by_lines(spec, kind, whole)
+    if not has_added and (by_lines := _by_lines(spec, kind, whole)):
+        yield by_lines
     yield whole
 
 
-def _by_lines(spec: Spec, kind: Kind, whole: FastSpec) -> Iterator[FastSpec]:
-    """A quicker form, if the vocabulary lets a text be cut at most line ends."""
+def _by_lines(spec: Spec, kind: Kind, whole: FastSpec) -> FastSpec | None:
+    """A quicker form that cuts at every line end, so that words repeat more often."""
     model = msgspec.json.decode(msgspec.json.encode(spec["model"]))
-    ids = model["vocab"]
-    across, more = set(filter(_ACROSS_WORDS.search, ids)), {}
-    if len(across) > _MOST_ACROSS_WORDS:
+    ids, sign_id = model["vocab"], kind.vocab_size + 1
+    if (line_end := ids.get("\n", ids.get("<0x0A>"))) is None:
+        return None
+    spanning = {token for token in ids if "\n" in token and token != "\n"}
+    if len(across := set(filter(_ACROSS_WORDS.search, ids))) > _MOST_ACROSS_WORDS:
+        spanning |= across
+    added, more = [added_token(line_end, "\n", special=False)], {}
+    if spanning:
         # Few lines spell one of an extension's tokens, and the others need none of them.
-        model["vocab"] = {hidden_name(str(i)) if t in across else t: i for t, i in ids.items()}
-        model["merges"] = [pair for pair in merge_pairs(model) if "".join(pair) not in across]
-        signs = {SPACE, *(token.lstrip(SPACE).replace(SPACE, " ") for token in across)}
-        tokens = dict.fromkeys(sorted(signs), kind.vocab_size + 1)
-        more = {
-            "detour": replace(whole, prefix=""),
-            "detour_id": kind.vocab_size + 1,
-            "runs_on": "".join({*re.findall("(?<=\n)[^\0]", "\0".join(ids))}),
-        }
-    elif all(token == "\n" or "\n" not in token for token in ids):
-        # Words that a line's end does not join repeat more often.
-        tokens = {"\n": ids.get("\n", ids.get("<0x0A>"))}
-    else:
-        return
-    added = [added_token(i, token, special=False) for token, i in tokens.items()]
+        signs = {SPACE, *(token.lstrip(SPACE).replace(SPACE, " ") for token in spanning)}
+        if any(sign.isspace() for sign in signs):  # as Gemma has, and most texts spell
+            return None
+        added += [added_token(sign_id, sign, special=False) for sign in sorted(signs)]
+        model["vocab"] = {hidden_name(str(i)) if t in spanning else t: i for t, i in ids.items()}
+        model["merges"] = [pair for pair in merge_pairs(model) if "".join(pair) not in spanning]
+        runs_on = "".join(sorted({*re.findall("(?<=\n)[^\0]", "\0".join(spanning))}))
+        more = {"detour": replace(whole, prefix=""), "detour_id": sign_id, "runs_on": runs_on}
     changed = {"added_tokens": spec["added_tokens"] + added, "model": model}
-    yield _gigatoken(spec | changed, kind, prefix=whole.prefix, **more)
+    return _gigatoken(spec | changed, kind, prefix=whole.prefix, **more)
 
 
 def _gigatoken(form: Spec | bytes, kind: Kind, **settings: Any) -> FastSpec:
