@@ -20,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def check(path):
-    tokenizer = Tokenizer.load(path).for_workload("short")
+    tokenizer = Tokenizer.load(path).for_workload("divided")
     assert tokenizer.encode(TEXT) == reference_encoder(path)(TEXT)
     assert (tokenizer.take_report().name, tokenizer.vocab_size) == ("gigatoken", 330)
 

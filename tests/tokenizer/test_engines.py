@@ -52,9 +52,9 @@ def test_every_real_document_has_the_references_ids(name, real_tokenizer, data, 
 
 
 def assert_fast_and_exact(path, texts, quick):
-    """On fastokens, and on the engine that a short job gets, which is to be `quick`."""
+    """On fastokens, and on the engine that a divided job gets, which is to be `quick`."""
     loaded, expected = Tokenizer.load(path), list(map(reference_encoder(path), texts))
-    for engine, workload in ({quick: "short"} | {"fastokens": "undivided"}).items():
+    for engine, workload in ({quick: "divided"} | {"fastokens": "undivided"}).items():
         tokenizer = loaded.for_workload(workload)
         encoded = tokenizer.encode_batch(texts)
         assert [t for n, t in enumerate(texts) if encoded.of(n).tolist() != expected[n]] == []
@@ -107,7 +107,7 @@ def test_split_patterns_that_fast_engines_misread(tmp_path, pattern):
     tokenizer, encode = Tokenizer.load(folder), reference_encoder(folder)
     for text in ["banjo", "the red\nmov eax\npush frame\n"]:
         assert tokenizer.encode(text) == encode(text)
-        assert tokenizer.for_workload("short").encode(text) == encode(text)
+        assert tokenizer.for_workload("divided").encode(text) == encode(text)
 
 
 @pytest.fixture
@@ -236,7 +236,7 @@ def test_added_tokens_beside_special_ones_and_normalising(token, engine, tiny, t
     parts = [*"ae; \n\u0301\u0338\u037e\x06", "<s>", "</s>", "<t>", "red"]
     chance = random.Random(0)
     texts = ["".join(chance.choices(parts, k=chance.randint(0, 8))) for _ in range(2000)]
-    tokenizer = Tokenizer.load(tmp_path).for_workload("short")
+    tokenizer = Tokenizer.load(tmp_path).for_workload("divided")
     for parse in (True, False):
         built.encode_special_tokens = not parse
         encoded = tokenizer.encode_batch(texts, parse_special=parse)
@@ -261,10 +261,10 @@ def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
         config = config | {"tokenizer_class": "LlamaTokenizer"}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, chance = Tokenizer.load(folder), random.Random(0)
-    assert next(tokenizer.file_kind.fast_specs(False, "short")).detour
+    assert next(tokenizer.file_kind.fast_specs(False, "divided")).detour
     parts = [*"".join(listings[:6]).splitlines(keepends=True), *sentences(50), *"\n\n\n ▁a"]
     texts = ["".join(chance.choices(parts, k=chance.randint(0, 8))) for _ in range(1000)]
-    quick = tokenizer.for_workload("short")
+    quick = tokenizer.for_workload("divided")
     assert quick.encode_batch(texts).equals(tokenizer.file_kind.encode(texts, False))
     assert quick.take_report().name == "gigatoken"
 
@@ -272,11 +272,25 @@ def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
 def test_an_engine_whose_cache_has_grown_is_made_anew(tiny, monkeypatch):
     monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 1000)
     monkeypatch.setattr(natives, "resident_bytes", count(1, 2**25).__next__)
-    tokenizer, loads, load = Tokenizer.load(tiny).for_workload("short"), [], natives.Gigatoken._load
+    tokenizer, loads, load = (
+        Tokenizer.load(tiny).for_workload("divided"),
+        [],
+        natives.Gigatoken._load,
+    )
     monkeypatch.setattr(natives.Gigatoken, "_load", lambda self: loads.append(load(self)))
     for text in sentences(300):
         assert tokenizer.encode(text) == tokenizer.file_kind.encode([text], False).ids.tolist()
     assert 2 < len(loads) < 12 and tokenizer.take_report().name == "gigatoken"
+
+
+def test_text_without_spaces_moves_on_to_fastokens(tiny, monkeypatch):
+    monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 1000)
+    tokenizer, encode = Tokenizer.load(tiny).for_workload("divided"), reference_encoder(tiny)
+    texts = [f"中文{'数据' * n}" for n in range(1, 60)]
+    assert list(map(tokenizer.encode, texts)) == list(map(encode, texts))
+    report = tokenizer.take_report()
+    assert (report.name, report.fault) == ("fastokens", None)
+    assert report.text_bytes == len("".join(texts).encode())
 
 
 def test_a_job_gets_the_engine_for_its_size(tiny, tmp_path, monkeypatch, small_shards):
@@ -289,5 +303,6 @@ def test_a_job_gets_the_engine_for_its_size(tiny, tmp_path, monkeypatch, small_s
     )
     assert engine("tiny", ["one line"]) == "tokenizers"
     assert engine("short", sentences(200)) == "gigatoken"
-    monkeypatch.setattr("tokenmill.dataset.sizing.LONG_JOB", 10_000)
-    assert engine("long", sentences(200)) == "fastokens"
+    monkeypatch.setattr("tokenmill.dataset.sizing._LONG_SHARD", 10_000)
+    monkeypatch.setattr("tokenmill.sources.plan.SMALLEST_SHARD", 2**20)
+    assert engine("undivided", sentences(200)) == "fastokens"

@@ -11,7 +11,6 @@ from tokenmill.tokenizer import Tokenizer
 
 # The reference encodes about a sixteenth of a tokenizer's own size while a fast engine loads it.
 TINY_SHARE = 1 / 16
-LONG_JOB = 512 * 2**20
 _LONG_SHARD = 32 * 2**20
 _LARGE_RECORD = 2**14
 
@@ -27,7 +26,7 @@ def engine_for(
         return tokenizer.for_workload("tiny")
     if max(costs) > max(sum(costs) / 2, _LONG_SHARD):
         return tokenizer.for_workload("undivided")
-    return tokenizer.for_workload("long" if sum(costs) > LONG_JOB else "short")
+    return tokenizer.for_workload("divided")
 
 
 def workers_for(

@@ -4,6 +4,7 @@ It is compared on probe texts before it is used, on each character when that is 
 sample of all text.
 """
 
+import gc
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,11 @@ from typing import Literal
 import msgspec
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.memory import return_freed_memory
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.fast_engine import FastEngine, redone
 from tokenmill.tokenizer.kinds.kind import FastSpec, Kind, Workload
+from tokenmill.tokenizer.natives import Outgrown
 from tokenmill.tokenizer.probes import beside_others, is_plain_letter, probe_texts
 from tokenmill.tokenizer.remembered import Remembered
 from tokenmill.tokenizer.report import EngineReport
@@ -101,12 +104,21 @@ class CheckedEngine:
                 self._check_sample(texts, encoded, parse_special)
                 self._report.name = self._name
                 return encoded
+        except Outgrown:
+            self._report.text_bytes -= texts.size
+            self._workload, self._fast, probed = "undivided", {}, None
         except (KeyboardInterrupt, SystemExit, MemoryError, TokenmillError):
             raise
         except BaseException as error:  # a Rust panic is no Exception
             self._use_fast = False
             failed = "" if isinstance(error, _Disagreement) else "failed: "
             self._fault = f"{self._name or 'The fast engine'} {failed}{error}"
+        if self._use_fast:
+            gc.collect()  # the engine that was outgrown, before the next is loaded
+            return_freed_memory()
+            encoded = self.encode(texts, parse_special)
+            return_freed_memory()
+            return encoded
         self._report.checked_bytes += texts.size
         return self._kind.encode(texts, parse_special)
 

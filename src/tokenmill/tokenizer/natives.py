@@ -14,12 +14,17 @@ from tokenmill.tokenizer.texts import DIVIDER, CharacterSet, Texts
 
 # A byte that the vocabulary lacks, and a text that is too much for a pattern.
 _ERRORS_OF_ONE_TEXT = re.compile("has no token in vocabulary|PCRE2.*limit")
-_LARGEST_CACHE = 64 * 2**20
+_LARGEST_CACHE = 56 * 2**20
 _BYTES_BETWEEN_LOOKS = 4 * 2**20
+_MOSTLY_WIDE = 1 / 6  # characters beyond ASCII for each byte
 
 
 class Refused(Exception):
     """The engine cannot encode one of the texts."""
+
+
+class Outgrown(Exception):
+    """fastokens is the quicker on text like this."""
 
 
 class Fastokens:
@@ -65,7 +70,7 @@ class Gigatoken:
                 self._native = gigatoken.Tokenizer.from_tiktoken(file.name, spec.scheme, spec.added)
         else:
             self._native = gigatoken.Tokenizer.from_json(spec.content)
-        self._encoded, self._looked_at, self._memory_at_first = 0, 0, 0
+        self._encoded = self._beyond_ascii = self._looked_at = self._memory_at_first = 0
 
     def prepare(self, texts: Texts) -> tuple[Texts, set[int]]:
         refused, changed = texts.holding(DIVIDER), {}
@@ -78,7 +83,7 @@ class Gigatoken:
         return texts.with_others(changed), refused
 
     def encode(self, texts: Texts, parse_special: bool) -> Encoded:
-        self._bound_cache(texts.size)
+        self._bound_cache(texts)
         ids = self._native.encode(texts.joined)
         if len(texts) == 1:
             return Encoded(ids, np.array([0, len(ids)], np.int64))
@@ -87,14 +92,18 @@ class Gigatoken:
         ends = np.append(dividers, len(ids)) - np.arange(len(dividers) + 1)
         return Encoded(ids[is_text], np.append(0, ends[: len(texts)]))
 
-    def _bound_cache(self, size: int) -> None:
+    def _bound_cache(self, texts: Texts) -> None:
         """It remembers every word that it has met, and only a new engine has forgotten them."""
         if self._encoded >= self._looked_at + _BYTES_BETWEEN_LOOKS:
+            # In scripts without spaces, words seldom repeat, and the cache only fills.
+            if self._kind.byte_level and self._beyond_ascii > _MOSTLY_WIDE * self._encoded:
+                raise Outgrown
             self._looked_at, memory = self._encoded, resident_bytes() or self._encoded
             self._memory_at_first = self._memory_at_first or memory
             if memory > self._memory_at_first + _LARGEST_CACHE:
                 self._load()
-        self._encoded += size
+        self._encoded += texts.size
+        self._beyond_ascii += len(texts.beyond_ascii)
 
 
 def _may_normalize(character: str) -> bool:

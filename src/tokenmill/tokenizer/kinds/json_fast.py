@@ -32,10 +32,9 @@ def json_specs(
         model["vocab"] = _without_gaps(model["vocab"])
     falls_back = model.get("byte_fallback") == msgspec.Raw(b"true")
     spec["model"] = {**(_spell_merged_bytes(model) if falls_back else model), "dropout": None}
-    if falls_back and workload != "undivided":
-        yield from marked_space_specs(spec, kind, parse_special)
-    if not falls_back and workload == "short":
-        yield from byte_level_specs(spec, kind, parse_special)
+    if workload == "divided":
+        for_gigatoken = marked_space_specs if falls_back else byte_level_specs
+        yield from for_gigatoken(spec, kind, parse_special)
     if any(stage["type"] == "Metaspace" for stage in stages_of(spec["pre_tokenizer"])):
         yield from _without_metaspace(spec)
         return

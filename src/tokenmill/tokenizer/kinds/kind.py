@@ -14,10 +14,9 @@ from tokenmill.tokenizer.spelling import token_bytes
 
 # What a job has to encode, which decides the engine that ends soonest:
 # - `tiny`: so little that the reference is done before another engine has loaded
-# - `short`: so little that loading is much of the time
-# - `long`: much, divided among processes
+# - `divided`: shared out among processes, or little enough that loading is much of the time
 # - `undivided`: any amount, in one process, where only an engine's threads can use the cores
-Workload = Literal["tiny", "short", "long", "undivided"]
+Workload = Literal["tiny", "divided", "undivided"]
 
 
 class FastSpec(msgspec.Struct, frozen=True):
