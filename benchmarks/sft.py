@@ -8,7 +8,8 @@ the prose to the chats of a ShareGPT or JSON Lines file, so that no two are the 
 
 tokenmill's time is the whole command's, over all its processes:
 starting, reading, masking with the stock template, shuffling and writing. transformers' time is
-that of its loop alone, on chats already in memory, with trl's tagged copy of the template.
+that of its loop alone, on a tenth of the chats, already in memory, with trl's
+tagged copy of the template.
 """
 
 import argparse
@@ -108,8 +109,12 @@ def main():
     prose = options.prose.read_text(encoding="utf-8")
     records = list(islice(read_records(prose, options.like, options.reasoning), options.chats))
     rates = []
-    for name, measure in (("tokenmill", time_tokenmill), ("transformers", time_transformers)):
-        seconds, chats, tokens = measure(records, options.tokenizer)
+    time_tokenmill(records[:2000], options.tokenizer)  # fills the cache of tokenizers
+    for name, measure, given in (
+        ("tokenmill", time_tokenmill, records),
+        ("transformers", time_transformers, records[: len(records) // 10]),
+    ):
+        seconds, chats, tokens = measure(given, options.tokenizer)
         rates.append(chats / seconds)
         print(
             f"{name:13}{chats:,} chats of {tokens / chats:.0f} tokens in {seconds:.1f} CPU-s: "

@@ -3,6 +3,7 @@
 import re
 import tempfile
 import unicodedata
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,10 @@ class Gigatoken:
         self._unstable = CharacterSet(lambda new: list(filter(_may_normalize, new)))
         self._load()
 
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        return any_of(self._kind.added_tokens)
+
     def _load(self) -> None:
         import gigatoken
 
@@ -78,7 +83,7 @@ class Gigatoken:
             if (normal := _in_nfc(texts[index])) != texts[index]:
                 changed[index] = normal
                 # Added tokens are matched before a text is normalised.
-                if any(map(any_of(self._kind.added_tokens).search, (texts[index], normal))):
+                if any(map(self._added.search, (texts[index], normal))):
                     refused.add(index)
         return texts.with_others(changed), refused
 
