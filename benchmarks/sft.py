@@ -6,10 +6,9 @@
 From prose it draws distinct short chats of one to three exchanges. With --like, it adds words of
 the prose to the chats of a ShareGPT or JSON Lines file, so that no two are the same.
 
-tokenmill's time is the whole command's, over all its processes:
-starting, reading, masking with the stock template, shuffling and writing. transformers' time is
-that of its loop alone, on a tenth of the chats, already in memory, with trl's
-tagged copy of the template.
+tokenmill's time is the whole command's, over all its processes: starting, reading, masking with
+the stock template, shuffling and writing. transformers' time is that of its loop alone, on a tenth
+of the chats, already in memory, with trl's tagged copy of the template.
 """
 
 import argparse
