@@ -31,9 +31,8 @@ def find_encoding(head: bytes, encoding: str | None) -> tuple[int, str]:
         return marked
     if encoding:
         codec = _WITHOUT_MARK.get(name := codecs.lookup(encoding).name, name)
-        return 0, "utf-8" if not codec.startswith("utf") and _is_plainly_utf8(
-            head, codec
-        ) else codec
+        is_utf8 = not codec.startswith("utf") and _is_plainly_utf8(head, codec)
+        return 0, "utf-8" if is_utf8 else codec
     # In UTF-16, the high bytes of ASCII are zero, and those of most alphabets are below 0x20.
     for high, low, codec in (
         (head[1::2], head[::2], "utf-16-le"),

@@ -12,8 +12,8 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.hashing import CheckedFile, value_checksum
-from tokenmill.core.progress import Advance, log, warn
-from tokenmill.dataset.sizing import engine_for, workers_for
+from tokenmill.core.progress import Advance, log
+from tokenmill.dataset.sizing import engine_after, engine_for, workers_for
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import Job
 from tokenmill.runner.output import Output
@@ -22,7 +22,7 @@ from tokenmill.sources.feed import Feed
 from tokenmill.sources.formats.format import Part
 from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.plan import Shard, plan_shards
+from tokenmill.sources.plan import Shard, lines_before, plan_shards
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import RecordCounts, Rejection, read_rejections
 from tokenmill.sources.rules import RejectionRules, strict_error
@@ -177,13 +177,10 @@ class ShardedRun(Generic[Made]):
             if not self._fault():
                 self._run(tokenizer, workers, label, strict, None)
             if fault := self._fault():
-                warn(
-                    f"{fault}. The reference engine does all of the work instead, which is slower."
-                )
                 done = self.runner.done
                 for key in [key for key in done if done[key].result.engine.name in FAST_ENGINES]:
                     del done[key]
-                self._run(Tokenizer.load(tokenizer, "reference"), workers, label, strict, fault)
+                self._run(engine_after(fault, tokenizer), workers, label, strict, fault)
         except RunEnded as ended:
             line = ended.rejection.line + self._lines_before(ended.task + 1)[-1]
             rejection = msgspec.structs.replace(ended.rejection, line=line)
@@ -222,11 +219,10 @@ class ShardedRun(Generic[Made]):
             )
 
     def _lines_before(self, count: int) -> list[int]:
-        """For each of the first `count` shards, the lines of its file that earlier ones cover."""
-        before = [0]
-        for key, shard in zip(self._keys, self.shards[1:count], strict=False):
-            before.append(before[-1] + self.runner.done[key].result.lines if shard[0].start else 0)
-        return before
+        """For the first `count` shards. A run that ended early may lack some receipts."""
+        done = self.runner.done
+        lines = (done[key].result.lines if key in done else 0 for key in self._keys)
+        return lines_before(self.shards[:count], lines)
 
     def list_rejections(self, file: CheckedFile, name: str) -> None:
         """Write every rejection to `file`, in input order, with today's file names and lines."""

@@ -4,6 +4,7 @@ from functools import partial
 
 import msgspec
 
+from tokenmill.core.progress import warn
 from tokenmill.runner.executor import Workers
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.plan import Shard, cost_of, workers_worth_starting
@@ -27,6 +28,12 @@ def engine_for(
     if max(costs) > max(sum(costs) / 2, _LONG_SHARD):
         return tokenizer.for_workload("undivided")
     return tokenizer.for_workload("divided")
+
+
+def engine_after(fault: str, tokenizer: Tokenizer) -> Tokenizer:
+    """The reference, for a job whose fast engine had a fault."""
+    warn(f"{fault}. The reference engine does all of the work instead, which is slower.")
+    return Tokenizer.load(tokenizer, "reference")
 
 
 def workers_for(

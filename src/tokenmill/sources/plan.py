@@ -11,6 +11,7 @@ shards, a change to one file must leave those of the others as they were:
 """
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 
 from tokenmill.core.permutation import derive_key
@@ -57,6 +58,14 @@ def plan_shards(files: list[InputFile], options: ReadOptions, *, fed: bool = Fal
         shards[-1].append(Part(index, file.size))
         room = 0 if draw < cost / aim else room - cost
     return shards
+
+
+def lines_before(shards: list[Shard], lines: Iterable[int]) -> list[int]:
+    """For each shard, the lines of its file that earlier ones cover. `lines` are each one's own."""
+    before = [0]
+    for shard, earlier in zip(shards[1:], lines, strict=False):
+        before.append(before[-1] + earlier if shard[0].start else 0)
+    return before
 
 
 def cost_of(shard: Shard, files: list[InputFile]) -> int:

@@ -12,15 +12,15 @@ import numpy as np
 
 from tokenmill.core.errors import RecordError, TokenmillError
 from tokenmill.core.permutation import derive_key, scramble
-from tokenmill.core.progress import Advance, progress, warn
+from tokenmill.core.progress import Advance, progress
 from tokenmill.dataset.encoding import Encoder, EncoderOptions
 from tokenmill.dataset.fields import FieldTally
-from tokenmill.dataset.sizing import engine_for, workers_for
+from tokenmill.dataset.sizing import engine_after, engine_for, workers_for
 from tokenmill.dataset.writer import Documents
 from tokenmill.runner.executor import Workers, run_tasks
 from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.options import ReadOptions
-from tokenmill.sources.plan import Shard, plan_shards
+from tokenmill.sources.plan import Shard, lines_before, plan_shards
 from tokenmill.sources.reader import RunEnded, ShardReader
 from tokenmill.sources.records import Record, RecordCounts, Rejection
 from tokenmill.text.encoder import TextEncoder, TextOptions
@@ -193,19 +193,17 @@ class Counting(msgspec.Struct, dict=True):
         ):
             counts = [count for _, count in sorted(results, key=lambda result: result[0])]
         require_unchanged(files)
-        before = 0
-        for shard, count in zip(shards, counts, strict=True):
-            count.lines_before = before = before * bool(shard[0].start)
+        befores = lines_before(shards, (count.lines for count in counts))
+        for before, count in zip(befores, counts, strict=True):
+            count.lines_before = before
             for rejection in filter(None, [*count.examples, count.ended_by]):
                 rejection.line += before
             if count.ended_by:
                 raise TokenmillError(str(count.ended_by))
-            before += count.lines
         if (fault := next(filter(None, (c.engine_fault for c in counts)), None)) and (
             self.tokenizer.engine != "reference"
         ):
-            warn(f"{fault}. The reference engine does all of the work instead, which is slower.")
-            reference = Tokenizer.load(self.tokenizer, "reference")
+            reference = engine_after(fault, self.tokenizer)
             return msgspec.structs.replace(self, tokenizer=reference).run(files, workers)
         if self.share < 1 and sum(count.tally.sampled for count in counts) < _SMALLEST_SAMPLE:
             readable = sum(count.tally.readable for count in counts)
