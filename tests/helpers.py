@@ -7,6 +7,11 @@ import pytest
 COMMAND = [sys.executable, "-m", "tokenmill"]
 
 
+def slow(*values):
+    """Parameters that run only with `-m slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def run_cli(*arguments, **options):
     """Run the real command, and fail the test on a traceback."""
     done = subprocess.run(

@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 import pytest
-from helpers import COMMAND, read_jsonl, run_cli, write_jsonl
+from helpers import COMMAND, read_jsonl, run_cli, slow, write_jsonl
 
 from tokenmill import asm
 from tokenmill.asm.corpus.compiler import Compiler
@@ -225,7 +225,7 @@ def test_ray_gives_the_same_bytes(tmp_path, ray_environment):
     assert (tmp_path / "ray.jsonl").read_bytes() == (tmp_path / "local.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("header", ["size.inl", "a b#$.tbl", "../outside/size"])
+@pytest.mark.parametrize("header", ["a b#$.tbl", *slow("size.inl", "../outside/size")])
 def test_what_a_file_includes_decides_whether_it_is_compiled_again(tmp_path, header):
     root, output = write_tree(tmp_path / "c", 3), tmp_path / "out.jsonl"
     (tmp_path / "outside").mkdir()

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from helpers import slow
 from tiny_models import load, logits_of_every_token, make_dataset, make_model, make_tokenizer
 
 from tokenmill import model, vocab
@@ -122,7 +123,7 @@ def test_merge_in_16_bits_and_its_refusals(tmp_path, base, dataset):
         model.merge(adapter, tmp_path / "out", base=make_model(tmp_path / "other", 260))
 
 
-@pytest.mark.parametrize("portable", [True, False])
+@pytest.mark.parametrize("portable", [False, *slow(True)])
 def test_it_says_where_the_tokenizer_will_run(tmp_path, caplog, portable):
     base = make_model(tmp_path / "base", family="qwen2")
     text = [{"text": "mov    %rsp,%rbp\n" * 50}]

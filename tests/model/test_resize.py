@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from helpers import slow
 from tiny_models import load, logits_of_every_token, make_model, make_network, make_tokenizer
 
 import tokenmill
@@ -61,7 +62,7 @@ def test_rows_are_the_same_with_and_without_extension_json(tmp_path, base):
             torch.testing.assert_close(rows[token["id"]], rows[token["base_ids"]].mean(0))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", ["qwen2", *slow("llama")])
 def test_it_warns_exactly_where_auto_tokenizer_loses_the_new_tokens(tmp_path, caplog, family):
     base, line = make_model(tmp_path / "base", family=family), "mov    %rsp,%rbp\n"
     (tmp_path / "lines.txt").write_text(line * 50)

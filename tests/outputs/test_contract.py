@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import pytest
 from compatibility import cases
+from helpers import slow
 
 import tokenmill
 from tokenmill import TokenmillError, asm, model, vocab
@@ -303,7 +304,7 @@ def test_a_users_file_in_the_way_is_never_lost(writer, tmp_path):
         assert contents(tmp_path / str(number), hidden=False) == {name: b"mine"}
 
 
-@pytest.mark.parametrize("name", ["pretrain", "split", "export"])
+@pytest.mark.parametrize("name", ["pretrain", *slow("split", "export")])
 def test_a_kill_between_any_two_moves_never_mixes_outputs(name, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
     call, out, move = WRITERS[name].call, tmp_path / "out", shutil.move

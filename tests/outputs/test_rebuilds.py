@@ -15,7 +15,7 @@ import fsspec
 import msgspec
 import pytest
 from corpora import all_rows, data_bytes, sentences, write_texts
-from helpers import read_jsonl, write_jsonl
+from helpers import read_jsonl, slow, write_jsonl
 from msgspec.structs import replace
 
 import tokenmill
@@ -73,7 +73,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", ["pretrain", *slow("sft", "split")])
 def test_a_changed_file_costs_that_file_and_gives_a_fresh_build(
     job, change, corpus, tiny, tmp_path, opened
 ):

@@ -15,7 +15,7 @@ from corpora import (
     sentences,
     write_texts,
 )
-from helpers import read_jsonl, run_cli, write_jsonl
+from helpers import read_jsonl, run_cli, slow, write_jsonl
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
@@ -244,7 +244,7 @@ def test_nano_divides_plain_text_at_its_eos(real_tokenizer, tmp_path):
     assert found == sorted([*reference_encoder(path)(text), 3] for text in ["一", "二\n", "\n三"])
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n\n"])
+@pytest.mark.parametrize("newline", ["\r\n", *slow("\n", "\n\n")])
 @pytest.mark.parametrize("name", ["tiny", "llama"])
 def test_sections_of_a_huge_file_join_to_the_ids_of_the_whole(
     name, newline, tiny, real_tokenizer, tmp_path, monkeypatch
@@ -264,7 +264,7 @@ def test_sections_of_a_huge_file_join_to_the_ids_of_the_whole(
     assert tokenmill.verify(tmp_path / "o", retokenize=True, workers=1).retokenized > 10
 
 
-@pytest.mark.parametrize("name", ["tiny", "llama", "qwen3"])
+@pytest.mark.parametrize("name", ["tiny", *slow("llama", "qwen3")])
 @pytest.mark.parametrize("joint", ["\r\n", " ", "。"])
 def test_a_long_record_is_encoded_in_parts_with_the_ids_of_the_whole(
     build, name, joint, tiny, real_tokenizer, tmp_path, monkeypatch

@@ -110,11 +110,40 @@ def test_chats_with_tools_get_the_template_named_for_them(tmp_path):
     assert [text[:17] for text in texts] == ["A<|im_start|>user", "B<|im_start|>tool"]
 
 
-def test_dropped_reasoning_is_a_warning(small, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("last", "fix"),
+    [("", "It shows none"), ("{{ m.reasoning_content if loop.last else '' }}", "--per-turn")],
+)
+def test_dropped_reasoning_is_a_warning_with_a_fix_that_works(last, fix, small, tmp_path, caplog):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n" + last + "{{ m.content }}<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
     messages = [user("a"), assistant("b", reasoning_content="why"), user("c"), assistant("d")]
     path = write_jsonl(tmp_path / "in.jsonl", [{"messages": messages}])
-    tokenmill.sft(path, small, tmp_path / "out", val=0, workers=1)
-    assert "reasoning of 1 turn(s), 3 characters in all. --per-turn" in caplog.text
+    tokenmill.sft(path, small, tmp_path / "out", val=0, template=tmp_path / "t.jinja")
+    assert f"reasoning of 1 turn(s), 3 characters in all. {fix}" in caplog.text
+
+
+def test_a_template_may_come_from_the_hub(small, real_tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", CHATS[:3])
+    named = {"local": real_tokenizer("smollm2"), "hub": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    for name, template in named.items():
+        tokenmill.sft(path, small, tmp_path / name, val=0, template=template)
+    assert documents(tmp_path / "hub") == documents(tmp_path / "local")
+    with pytest.raises(TokenmillError, match="There is no template at"):
+        tokenmill.sft(path, small, tmp_path / "typo", template="templates/chat.jinja")
+
+
+def test_a_large_group_in_validation_is_a_warning(small, tmp_path, caplog):
+    pairs = [{"source_file": f"{n > 1}.c", "asm": "ret", "c": f"f{n}"} for n in range(20)]
+    path, seen = write_jsonl(tmp_path / "in.jsonl", pairs), set()
+    for seed in range(12):
+        caplog.clear()
+        splits = tokenmill.sft(path, small, tmp_path / f"{seed}", val=0.3, val_seed=seed).splits
+        seen.add(held := splits["val"].documents)
+        assert ("of the tokens, for --val 0.3. The functions" in caplog.text) == (held == 18)
+    assert {2, 18} <= seen
 
 
 @pytest.mark.slow

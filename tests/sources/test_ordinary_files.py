@@ -128,6 +128,10 @@ def test_a_folder_is_read_in_order_without_its_clutter(tmp_path, caplog):
     assert len(find_files([tmp_path / "README.md", tmp_path / "README.md"])) == 1
     with pytest.raises(TokenmillError, match="No input found"):
         find_files(f"{tmp_path}/*.csv")
+    (tmp_path / "pages").mkdir()
+    write(tmp_path, "pages/a.html", "x")
+    with pytest.raises(TokenmillError, match=r"has a known format.*pages/\*\*/\*\.html"):
+        find_files(tmp_path / "pages")
 
 
 @pytest.mark.parametrize(

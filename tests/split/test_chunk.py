@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 import regex
+from helpers import slow
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
@@ -12,8 +13,8 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.text.chunk import LimitTooSmallError, Splitter
 
 TINY = ["byte-level", "sentencepiece-bytes", "sentencepiece-lossy", "word-piece", "tiny-nano"]
-REAL = ["qwen3", "llama", "asm4000", "nano"]
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "smollm2", "deepseek")]
+REAL = ["llama", "asm4000", "nano"]
+SLOW = slow("qwen3", "gpt2", "smollm2", "deepseek")
 
 FRAGMENTS = [
     *("the mill", "flour ", " water", "Wheel. ", "水车", "面粉。", "ねこ、", "」", "龘", "ภาษาไทย"),

@@ -287,3 +287,7 @@ def test_a_limit_above_the_models_own_gets_a_warning(tiny, corpus, tmp_path, cap
     assert not caplog.text
     tokenmill.split(corpus, short, tmp_path / "over.jsonl")
     assert "--max-tokens 64" in caplog.text
+    short.save(tmp_path / "embedder")
+    (tmp_path / "embedder/sentence_bert_config.json").write_text('{"max_seq_length": 32}')
+    tokenmill.split(corpus, tmp_path / "embedder", tmp_path / "cut.jsonl", max_tokens=64)
+    assert "--max-tokens 32" in caplog.text

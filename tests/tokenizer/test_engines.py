@@ -183,6 +183,7 @@ def test_retokenizing_finds_the_one_document_that_sampling_missed(tiny, tmp_path
 @pytest.mark.parametrize("unit", ["mov eax 1 ", "moveax1"])
 @pytest.mark.parametrize("repeats", [30_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_one_long_repetitive_document(name, unit, repeats, real_tokenizer, tmp_path):
     path, text = real_tokenizer(name), unit * repeats
     tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", [text]), path, tmp_path / "o", val=0)
@@ -271,6 +272,7 @@ def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
 
 def test_an_engine_whose_cache_has_grown_is_made_anew(tiny, monkeypatch):
     monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 1000)
+    monkeypatch.setattr(natives, "_MOSTLY_WIDE", 1)  # as the probes are
     monkeypatch.setattr(natives, "resident_bytes", count(1, 2**25).__next__)
     tokenizer, loads, load = (
         Tokenizer.load(tiny).for_workload("divided"),
@@ -284,9 +286,12 @@ def test_an_engine_whose_cache_has_grown_is_made_anew(tiny, monkeypatch):
 
 
 def test_text_without_spaces_moves_on_to_fastokens(tiny, monkeypatch):
-    monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 1000)
+    monkeypatch.setattr(natives, "_BYTES_BETWEEN_LOOKS", 100_000)
     tokenizer, encode = Tokenizer.load(tiny).for_workload("divided"), reference_encoder(tiny)
-    texts = [f"中文{'数据' * n}" for n in range(1, 60)]
+    tokenizer.encode("a line " * 20_000)
+    tokenizer.encode("a look is due")
+    assert tokenizer.take_report().name == "gigatoken"
+    texts = [f"中文{'数据' * n}" for n in range(1, 4000, 100)]
     assert list(map(tokenizer.encode, texts)) == list(map(encode, texts))
     report = tokenizer.take_report()
     assert (report.name, report.fault) == ("fastokens", None)

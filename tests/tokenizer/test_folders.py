@@ -209,12 +209,9 @@ def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(
     assert [more.id_to_token(i) for i in (32000, 32001)] == MARKERS and more.vocab_size == 32004
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("legacy", "ids"),
-    [
-        (False, [1, 3533, 2, 11889]),
-        pytest.param(True, [1, 3533, 2, 3148, 1001], marks=pytest.mark.slow),
-    ],
+    ("legacy", "ids"), [(False, [1, 3533, 2, 11889]), (True, [1, 3533, 2, 3148, 1001])]
 )
 def test_legacy_decides_the_prefix_after_a_token_on_the_fast_engine(legacy, ids, llama, tmp_path):
     auto(llama(legacy=legacy)).save_pretrained(tmp_path / "saved")
@@ -358,6 +355,26 @@ def test_transformers_is_asked_once_and_changes_no_byte(tiny, tmp_path, monkeypa
         )
         assert data_bytes(tmp_path / name) == data_bytes(tmp_path / "unasked")
         monkeypatch.setattr(subprocess, "run", None)
+
+
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "Qwen2TokenizerFast"])
+def test_a_class_with_other_split_rules_is_not_shipped(
+    named, real_tokenizer, tmp_path, monkeypatch, caplog
+):
+    folder = shutil.copytree(real_tokenizer("smollm2"), tmp_path / "given")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    write(folder, {"tokenizer_config.json": config | {"tokenizer_class": named}})
+    monkeypatch.setattr("tokenmill.tokenizer.served.has_transformers", lambda: False)
+    text = "Steps:\n\n1. Mix.\n\n2. Bake  3 loaves."
+    tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", [text]), folder, tmp_path / "o", val=0)
+    assert f"names the class {named.removesuffix('Fast')}" in caplog.text
+    [ids] = documents_by_place(tmp_path / "o").values()
+    assert auto(tmp_path / "o/tokenizer").encode(text) == ids[:-1] != auto(folder).encode(text)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
+def test_a_class_with_the_files_own_rules_stays(name, real_tokenizer):
+    assert Tokenizer.load(real_tokenizer(name)).origin.settled.misnamed is None
 
 
 def test_a_declared_id_holds_across_a_gap_and_a_clash_is_warned_of(tiny, tmp_path, caplog):

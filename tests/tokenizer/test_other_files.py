@@ -65,9 +65,8 @@ def assert_gives(tokenizer, encode, texts):
     assert (report.name, report.fault) == ("fastokens", None)
 
 
-@pytest.mark.parametrize(
-    "name", ["tekken_240718.json", pytest.param("tekken_240911.json", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tekken_240718.json", "tekken_240911.json"])
 def test_tekken_gives_mistrals_ids(name, data):
     path = tekken_path(name)
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer

@@ -12,6 +12,7 @@ from tokenmill.chat.encoder import ChatOptions
 from tokenmill.chat.notes import advice, warn_of, warn_of_fields
 from tokenmill.chat.records import ShapeReader
 from tokenmill.chat.serving import (
+    shows_reasoning,
     trained_tokenizer,
     turn_end,
     warn_unless_it_stops,
@@ -30,8 +31,10 @@ from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
-from tokenmill.tokenizer.files import template_text
+from tokenmill.tokenizer.files import is_hub_name, template_text
 from tokenmill.tokenizer.served import warn_unless_served
+
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
 def chat_options(
@@ -84,18 +87,24 @@ def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any])
     ).run(given["inputs"])
     if notes.chats:
         warn_unless_it_stops(loaded, end())
-    warn_of(summary.records, notes, per_turn=options.per_turn)
+    may_help = bool(notes.dropped_reasoning_turns) and not (options.per_turn or options.paired)
+    warn_of(summary.records, notes, per_turn_helps=may_help and shows_reasoning(loaded, options))
     warn_of_listings(summary.counters)
     warn_of_fields(summary.fields, options.rename, paired=options.paired)
     return summary
 
 
+def _names_a_tokenizer(template: str | Path) -> bool:
+    path = Path(template).expanduser()
+    return path.is_dir() or (is_hub_name(template) and path.suffix not in _TEMPLATE_SUFFIXES)
+
+
 def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict[str, str]:
-    if template is not None and Path(template).expanduser().is_dir():
+    if template is not None and _names_a_tokenizer(template):
         if not (borrowed := _template_sources(None, Tokenizer.load(template))):
             raise TokenmillError(
                 f"The tokenizer in {template} has no chat template. "
-                "Give --template a chat model's folder, or a Jinja file."
+                "Give --template a chat model's hub name or folder, or a Jinja file."
             )
         return borrowed
     if template is None:
@@ -110,8 +119,8 @@ def _template_sources(template: str | Path | None, tokenizer: Tokenizer) -> dict
     if not path.is_file():
         if str(template) not in BUILTIN_TEMPLATES:
             raise TokenmillError(
-                f"There is no template at {template}. Give a Jinja file, a tokenizer's folder, or "
-                f"{', '.join(BUILTIN_TEMPLATES)}."
+                f"There is no template at {template}. Give a Jinja file, a model's folder or hub "
+                f"name, or {', '.join(BUILTIN_TEMPLATES)}."
             )
         return {"default": BUILTIN_TEMPLATES[str(template)]}
     return {"default": template_text(read_as_utf8(path), str(template))}

@@ -104,7 +104,7 @@ def _fix(reason: str, notes: ChatNotes) -> str:
         cutting = ", or --overlong truncate to cut them" if reason == TOO_LONG else ""
         return f"Pass --seq-len {notes.tokens_in_longest_sample} to hold them all{cutting}."
     if reason in _OF_THE_TEMPLATE:
-        return "Pass a --template that can render these, such as the folder of another tokenizer."
+        return "Pass a --template that can render these, such as another model's name or folder."
     if reason == UNKNOWN_SHAPE:
         return (
             "Map your fields with --rename YOURS=OURS, or with templates such as --user "
@@ -122,13 +122,14 @@ def _fix(reason: str, notes: ChatNotes) -> str:
     return ""
 
 
-def warn_of(counts: RecordCounts, notes: ChatNotes, *, per_turn: bool) -> None:
+def warn_of(counts: RecordCounts, notes: ChatNotes, *, per_turn_helps: bool) -> None:
     if counts.reasons.get(TOO_LONG):
-        warn(f"Some conversations are too long. {_fix(TOO_LONG, notes)}")
+        warn(f"Some samples are too long. {_fix(TOO_LONG, notes)}")
     fix = (
-        "It shows none even in a last turn; see whether a --template-var turns thinking on."
-        if per_turn or notes.pairs
-        else "--per-turn makes a sample of each turn, with its reasoning."
+        "--per-turn makes a sample of each turn, with its reasoning."
+        if per_turn_helps
+        else "It shows none even in a last turn. Pass a reasoning model's --template, or see "
+        "whether a --template-var turns thinking on."
     )
     for name, message in _WARNINGS.items():
         if count := getattr(notes, name):

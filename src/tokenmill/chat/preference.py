@@ -65,8 +65,8 @@ def preference(
         output: The folder to write.
         seq_len: The most tokens in the prompt and one answer.
         overlong: What happens to a pair with a side that is longer than that.
-        template: A Jinja file, another tokenizer's folder, `alpaca` or `nano`. Default: the
-            tokenizer's.
+        template: A Jinja file, another model's folder or hub name, `alpaca` or `nano`. Default:
+            the tokenizer's.
         template_var: Variables for the template, such as enable_thinking=false or date=2026-03-01.
         rename: Map your name for a field, a message key or a role to the usual one: topic=question.
         ignore_field: Do not read this field or key, and do not warn of it.

@@ -28,6 +28,15 @@ class TurnEnd(NamedTuple):
     stop: int | None
 
 
+def shows_reasoning(tokenizer: Tokenizer, options: SampleOptions) -> bool:
+    """Whether the template writes the reasoning of a conversation's last turn."""
+    thought, maker = "Two and two make four.", SampleMaker(tokenizer, options)
+    answer = {"role": "assistant", "content": "Four.", "reasoning_content": thought}
+    with suppress(RecordError):
+        return thought in maker.sample(Chat([PROBE_CHAT[0], answer], [1], None)).text
+    return True
+
+
 def turn_end(tokenizer: Tokenizer, options: SampleOptions) -> TurnEnd | None:
     """How the template ends the assistant's turn, by a probe. None if that cannot be masked."""
     tokenizer = tokenizer.for_workload("tiny")

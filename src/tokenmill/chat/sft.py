@@ -70,8 +70,8 @@ def sft(
         seq_len: Tokens in a row, exactly. For a block size of 512 (Nano), give 513.
         pack: `none` pads one conversation a row; `best-fit` packs whole ones.
         overlong: What happens to a conversation that is longer than a row.
-        template: A Jinja file, another tokenizer's folder, `alpaca` or `nano`. Default: the
-            tokenizer's.
+        template: A Jinja file, another model's folder or hub name, `alpaca` or `nano`. Default:
+            the tokenizer's.
         template_var: Variables for the template, such as enable_thinking=false or date=2026-03-01.
         train_on: Every assistant turn, only the last one, or all tokens.
         per_turn: Make a sample of each assistant turn, which keeps its reasoning.

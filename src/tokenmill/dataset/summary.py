@@ -18,6 +18,9 @@ from tokenmill.dataset.manifest import (
 from tokenmill.sources.records import RecordCounts
 from tokenmill.tokenizer.report import engine_lines
 
+# A share of the tokens. A few large documents or groups can put that much more in validation.
+_LOPSIDED = 0.2
+
 _MOST_FIELDS = 4
 
 LEAKS = "training_documents_also_in_validation"
@@ -151,19 +154,24 @@ def warn_of_splits(summary: DatasetSummary, val: float, group_by: str | None) ->
             f"{leaks:,} training document(s) equal one in validation, since their groups differ. "
             "--dedup keeps one of each."
         )
-    if val and not summary.splits["val"].documents:
-        together = ""
-        if group_by:
-            together = f" Records with the same {group_by!r} stay together."
-        elif any(map(summary.counters.get, LISTING_COUNTERS)):
-            together = " The functions of one C file stay together."
+    train, held, together = summary.splits["train"], summary.splits["val"], ""
+    if group_by:
+        together = f" Records with the same {group_by!r} stay together."
+    elif any(map(summary.counters.get, LISTING_COUNTERS)):
+        together = " The functions of one C file stay together, unless you pass --group-by name."
+    if val and not held.documents:
         warn(
             f"Validation came out empty: --val {val:g} chose none of "
-            f"{summary.splits['train'].documents:,} document(s).{together} "
-            "Raise it, or pass --val 0 if you need none."
+            f"{train.documents:,} document(s).{together} "
+            "Raise --val, or pass --val 0 if you need none."
         )
-    if not summary.splits["train"].documents:
+    if not train.documents:
         warn("Training came out empty. Lower --val, or divide the input into more documents.")
+    elif (share := held.tokens / (held.tokens + train.tokens)) > 2 * val + _LOPSIDED:
+        warn(
+            f"Validation has {share:.0%} of the tokens, for --val {val:g}.{together} "
+            "Another --val-seed draws it again."
+        )
 
 
 def warn_of_listings(counters: dict[str, int]) -> None:

@@ -20,7 +20,7 @@ from tokenmill.dataset.encoding import WriteShard
 from tokenmill.dataset.exclusion.screen import Screen
 from tokenmill.dataset.manifest import REJECTED_FILE, Manifest, Origin, read_manifest
 from tokenmill.dataset.mapping import map_table
-from tokenmill.dataset.origins import find_again
+from tokenmill.dataset.origins import find_input
 from tokenmill.dataset.reader import Dataset, open_dataset
 from tokenmill.dataset.shards import ShardedRun
 from tokenmill.dataset.tables import DOCUMENT, ROW_END, SPAN, read_chunks, shard_file
@@ -156,10 +156,7 @@ def _retokenize(dataset: Dataset, origin: int, workers: Workers) -> None:
     options = msgspec.convert(asked, resolve(_ENCODER_OPTIONS[job.command]))
     stored = frozenset(manifest.files[shard_file(number, "ids")].checksum for number in numbers)
     write = WriteShard(options, Screen.again(manifest.origins[origin]))
-    work, files = (
-        _WriteAndCompare(write, stored),
-        [find_again(file, "input") for file in job.inputs],
-    )
+    work, files = _WriteAndCompare(write, stored), list(map(find_input, job.inputs))
     shards = [live_parts(manifest.shards[number].parts) for number in numbers]
     with (
         tempfile.TemporaryDirectory() as scratch,

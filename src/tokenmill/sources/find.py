@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -105,6 +106,12 @@ def _expand(typed: str, output: Path | None, spool: Spool, evaluation: bool) -> 
         if file in data and not _is_clutter(inner) and not file.location.startswith(written)
     ]
     if how == "folder" and (others := [f.name for _, f in visible if not format_by_name(f)]):
+        if len(others) == len(visible):
+            suffix = Counter(Path(name).suffix for name in others).most_common(1)[0][0]
+            raise TokenmillError(
+                f"No file in {text} has a known format. To read them as plain text, give a glob "
+                f"in quotes, such as '{text.rstrip('/')}/**/*{suffix}'."
+            )
         warn(
             f"Left out {len(others):,} file(s) of no known format in {text}, such as {others[0]}. "
             "Name them, or give a glob, to read them as plain text."

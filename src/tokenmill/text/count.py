@@ -88,7 +88,7 @@ def count(
         bos: The token that starts a document. Default: the one that the tokenizer adds, if any.
         eos: The token that ends a document. Default: the tokenizer's.
         parse_special: Let text that spells a special token become it.
-        template: With `chat`: a Jinja file, another tokenizer's folder, `alpaca` or `nano`.
+        template: With `chat`: a Jinja file, a model's folder or hub name, `alpaca` or `nano`.
         template_var: Variables for the chat template, such as enable_thinking=false.
         train_on: Every assistant turn, only the last one, or all tokens.
         per_turn: Make a sample of each assistant turn.

@@ -26,6 +26,7 @@ from tokenmill.text.chunk import Span, Splitter, room_for_text
 from tokenmill.text.split_shard import SplitDone, SplitNotes, SplitOptions
 from tokenmill.tokenizer import EngineChoice, Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource, local_paths
+from tokenmill.tokenizer.files import EMBEDDING_CONFIG_FILE, json_object
 from tokenmill.tokenizer.report import engine_lines
 from tokenmill.tokenizer.served import warn_unless_served
 
@@ -170,11 +171,7 @@ def split(
         loaded = Tokenizer.load(tokenizer, engine)
         warn_unless_served(loaded)
         room_for_text(loaded, max_tokens, overlap, reserve)
-        if type(most := loaded.config.get("model_max_length")) is int and most < max_tokens:
-            warn(
-                f"{loaded.name} says that its model takes {most:,} tokens, and pieces may have "
-                f"{max_tokens:,}. If they are for that model, pass --max-tokens {most}, or less."
-            )
+        _warn_if_model_takes_less(loaded, max_tokens)
         if separator is None:
             separator = loaded.default_separator
         reading = ReadOptions(
@@ -229,6 +226,17 @@ def _compression(output: Path) -> str:
             "End the name in .jsonl, .jsonl.gz or .jsonl.zst."
         )
     return _COMPRESSION.get(output.suffix.lower(), "none")
+
+
+def _warn_if_model_takes_less(tokenizer: Tokenizer, max_tokens: int) -> None:
+    """sentence-transformers cuts at a limit of its own, often below the tokenizer's."""
+    files = tokenizer.origin.found.files if tokenizer.origin else {}
+    most = json_object(files, EMBEDDING_CONFIG_FILE).get("max_seq_length")
+    if type(most := most or tokenizer.config.get("model_max_length")) is int and most < max_tokens:
+        warn(
+            f"{tokenizer.name} says that its model takes {most:,} tokens, and pieces may have "
+            f"{max_tokens:,}. If they are for that model, pass --max-tokens {most}, or less."
+        )
 
 
 def _input_files(inputs: Inputs, output: FileOutput, spool: Spool) -> list[InputFile]:

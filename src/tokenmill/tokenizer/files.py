@@ -20,6 +20,7 @@ EXTENSION_FILE = "extension.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
 MODEL_CONFIG_FILE = "config.json"
+EMBEDDING_CONFIG_FILE = "sentence_bert_config.json"
 VOCAB_FILE, MERGES_FILE = "vocab.json", "merges.txt"
 TEKKEN_FILE = "tekken.json"
 RANKS_FILE = "tiktoken.model"
@@ -31,7 +32,7 @@ DEFINING_FILES = (
 
 _COMPANIONS = (
     *(CONFIG_FILE, TEMPLATE_FILE, f"{TEMPLATE_FOLDER}/*.jinja", GENERATION_FILE, EXTENSION_FILE),
-    *(SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, MODEL_CONFIG_FILE),
+    *(SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE, MODEL_CONFIG_FILE, EMBEDDING_CONFIG_FILE),
 )
 _OTHER_NAMES = (
     "spiece.model",
@@ -58,6 +59,12 @@ class Found(NamedTuple):
     files: dict[str, bytes]
     address: str | None = None
     revision: str | None = None
+
+
+def is_hub_name(source: str | Path) -> bool:
+    """Whether it is spelled as OWNER/NAME, and is no local path."""
+    named = _HUB_NAME.fullmatch(str(source))
+    return bool(named and "/" in named[1]) and not Path(source).expanduser().exists()
 
 
 def find_tokenizer(source: str | Path) -> Found:

@@ -8,6 +8,7 @@ form has it all in one tokenizer.json, which every library reads alike:
 2. The class decides where a dummy prefix goes, by `legacy` and `add_prefix_space`.
 3. Tokens that other files declare are added.
 4. The BOS is that of the post-processor, or of `add_bos_token` where there was no tokenizer.json.
+5. A class that would cut words otherwise than the file does is no longer named.
 
 Settling a settled folder changes nothing.
 """
@@ -54,6 +55,8 @@ from tokenmill.tokenizer.spelling import SPACE
 STOCK_CLASS = "PreTrainedTokenizerFast"
 
 _CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+# The pattern of each stage of the pre-tokenizer that a class builds, whatever the file has.
+_CUTS = {"GPT2Tokenizer": [None], "Qwen2Tokenizer": [{"Regex": PATTERNS["qwen2"]}, None]}
 # For these, transformers sets aside the class that the tokenizer names.
 _MODELS_READ_AS_WRITTEN = ("mistral", "mixtral", "phi3")
 _LLAMA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -64,12 +67,14 @@ class Settled(NamedTuple):
     """`changes` say how the folder's ids differ from those of its main file alone.
 
     `clashes` are declared ids that cannot hold, and `lost_bos` is why an expected BOS is not added.
+    `misnamed` is the class that the folder names, if it cuts words otherwise than the file.
     """
 
     files: dict[str, bytes]
     changes: list[str]
     clashes: list[str]
     lost_bos: str | None
+    misnamed: str | None
 
     def warn(self, name: str, *, bos_is_chosen: bool) -> None:
         if self.clashes:
@@ -89,6 +94,11 @@ def settle(files: Mapping[str, bytes], name: str) -> Settled:
         raise TokenmillError(f"{name} is not a usable tokenizer: {error}") from None
 
 
+def cuts_as(class_name: str, pre_tokenizer: Spec | None) -> bool:
+    """Whether a file cuts words as that class of transformers does."""
+    return [stage.get("pattern") for stage in stages_of(pre_tokenizer)] == _CUTS[class_name]
+
+
 class _Folder:
     def __init__(self, files: Mapping[str, bytes], name: str) -> None:
         self._files, self._name = files, name
@@ -103,6 +113,7 @@ class _Folder:
         self._changes: list[str] = []
         self._clashes: list[str] = []
         self._lost_bos: str | None = None
+        self._misnamed: str | None = None
 
     def settle(self) -> Settled:
         kept = {
@@ -115,6 +126,7 @@ class _Folder:
             self._follow_prefix_space(spec)
             self._add_declared(spec)
             self._settle_frame(spec)
+            self._settle_class(spec)
             if spec != before or JSON_FILE not in kept:
                 kept[JSON_FILE] = msgspec.json.encode(spec)
         for key, token in self._config.items():
@@ -124,7 +136,7 @@ class _Folder:
             kept[CONFIG_FILE] = json_bytes(self._config)
         if GENERATION_FILE not in kept and len(stops := stop_ids(self._model)) > 1:
             kept[GENERATION_FILE] = json_bytes({"eos_token_id": stops})
-        return Settled(kept, self._changes, self._clashes, self._lost_bos)
+        return Settled(kept, self._changes, self._clashes, self._lost_bos, self._misnamed)
 
     def _main_spec(self) -> Spec | None:
         """The tokenizer.json to settle. A file that needs none, or is no such thing, gives None."""
@@ -271,6 +283,10 @@ class _Folder:
             if config["add_bos_token"] and not adds and content_of(config.get("bos_token")):
                 self._no_bos(f"its configuration has add_bos_token, but its {JSON_FILE} adds none")
             config["add_bos_token"] = adds
+
+    def _settle_class(self, spec: Spec) -> None:
+        if self._class in _CUTS and not cuts_as(self._class, _part(spec, "pre_tokenizer")):
+            self._misnamed, self._config["tokenizer_class"] = self._class, STOCK_CLASS
 
     def _no_bos(self, cause: str) -> None:
         self._changes.append(f"{cause}, so no BOS is served")

@@ -18,7 +18,7 @@ from tokenmill.core.cache import CacheEntry, installed
 from tokenmill.core.hashing import checksum
 from tokenmill.core.progress import log, warn
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.files import CONFIG_FILE, MODEL_CONFIG_FILE, json_object
+from tokenmill.tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_CONFIG_FILE, json_object
 from tokenmill.tokenizer.probes import AWKWARD, in_context
 
 PROBE_CHAT = [
@@ -102,8 +102,15 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
     origin.settled.warn(tokenizer.name, bos_is_chosen=bos_is_chosen)
     if {CONFIG_FILE, MODEL_CONFIG_FILE}.isdisjoint(origin.found.files):
         return Verdict()
-    verdict = compare_with_transformers(tokenizer) or Verdict()
-    if verdict.failure:
+    verdict, misnamed = compare_with_transformers(tokenizer) or Verdict(), origin.settled.misnamed
+    if misnamed and (verdict.difference or not has_transformers()):
+        warn(
+            f"{tokenizer.name} names the class {misnamed}, which cuts words otherwise than its "
+            f"{JSON_FILE}. So AutoTokenizer in transformers 5 gives it other ids, perhaps for much "
+            "of your text. tokenmill follows the file: train and serve with the tokenizer/ folder "
+            "that it writes."
+        )
+    elif verdict.failure:
         warn(
             f"AutoTokenizer cannot load {tokenizer.name} ({verdict.failure}), so the ids were not "
             "compared with its. "

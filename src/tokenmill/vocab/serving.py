@@ -19,11 +19,10 @@ from tokenmill.tokenizer.files import (
     SENTENCEPIECE_FILE,
     json_object,
 )
-from tokenmill.tokenizer.folder import STOCK_CLASS
-from tokenmill.tokenizer.patterns import PATTERNS
+from tokenmill.tokenizer.folder import STOCK_CLASS, cuts_as
 from tokenmill.tokenizer.sentencepiece_json import BPE, parse_model
 from tokenmill.tokenizer.served import compare_with_transformers
-from tokenmill.tokenizer.specs import Spec, stages_of
+from tokenmill.tokenizer.specs import Spec
 from tokenmill.vocab.gate import has_gate
 from tokenmill.vocab.overlaps import Overlaps
 
@@ -131,9 +130,8 @@ def _in_transformers(
         return Support("yes", f"{cause} gave them on sample texts.")
     if as_written:
         return Support("yes", f"{cause} reads {JSON_FILE} as it is written.")
-    patterns = [stage.get("pattern") for stage in stages_of(spec["pre_tokenizer"])]
     as_qwen = model_type == "qwen2" or str(named).startswith("Qwen2Tokenizer")
-    if as_qwen and patterns == [{"Regex": PATTERNS["qwen2"]}, None]:
+    if as_qwen and cuts_as("Qwen2Tokenizer", spec["pre_tokenizer"]):
         return Support("yes", f"{cause} rebuilds it, with the same split rules.")
     return Support("depends", f"{cause} rebuilds it by its class's own rules, and was not run.")
 

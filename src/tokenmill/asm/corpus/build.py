@@ -23,6 +23,7 @@ from tokenmill.runner.output import FileOutput, Output
 from tokenmill.runner.receipts import Runner, Task, TaskFiles
 
 _FAILURES_SHOWN = 20
+_LACKS_A_HEADER = re.compile(r"No such file or directory|file not found")
 _INSTRUCTION = re.compile(r"^[^<.\n]", re.MULTILINE)
 
 
@@ -76,6 +77,8 @@ class BuildSummary(msgspec.Struct):
         lines += (f"  {each.source_file} {each.reason}: {each.detail}" for each in self.failures)
         if self.failures_file:
             lines.append(f"All failures are listed in {self.failures_file}.")
+        if any(_LACKS_A_HEADER.search(each.detail) for each in self.failures):
+            lines.append("Name a missing header's folder with --cflags '-I DIR'.")
         return "\n".join(lines)
 
 

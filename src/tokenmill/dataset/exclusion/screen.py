@@ -15,7 +15,7 @@ from tokenmill.dataset.exclusion.index import ItemIndex, Overlap, Passage
 from tokenmill.dataset.exclusion.items import ItemFile, read_test_sets
 from tokenmill.dataset.exclusion.options import ExcludeIdentity, ExcludeOptions
 from tokenmill.dataset.manifest import FoundShare, Origin, StoredInput
-from tokenmill.dataset.origins import find_again
+from tokenmill.dataset.origins import not_as_it_was, places_of
 from tokenmill.sources.find import find_files
 from tokenmill.sources.input_file import InputFile, require_unchanged
 from tokenmill.sources.records import EXCLUDED, Record
@@ -56,8 +56,12 @@ class Screen(ExcludeIdentity, frozen=True, dict=True):
         then = msgspec.convert(origin.job.options, ExcludeIdentity)
         if then.exclude_ngram is None:
             return None
-        files = [find_again(file, "test set") for file in origin.test_sets]
-        return cls._read(files, then.exclude_field or [], then.exclude_ngram)
+        files = [places_of(file, "test set")[0] for file in origin.test_sets]
+        screen = cls._read(files, then.exclude_field or [], then.exclude_ngram)
+        for now, stored in zip(screen.files, origin.test_sets, strict=True):
+            if now.version != stored.version:
+                raise not_as_it_was(stored, "test set")
+        return screen
 
     @classmethod
     def _read(cls, files: list[InputFile], fields: list[str], ngram: int) -> "Screen":
