@@ -9,7 +9,7 @@ import msgspec
 
 from tokenmill.chat.builtin import BUILTIN_TEMPLATES
 from tokenmill.chat.encoder import ChatOptions
-from tokenmill.chat.notes import advice, warn_of, warn_of_fields
+from tokenmill.chat.notes import ChatNotes, advice, warn_of, warn_of_fields
 from tokenmill.chat.records import ShapeReader
 from tokenmill.chat.serving import (
     shows_reasoning,
@@ -28,6 +28,7 @@ from tokenmill.dataset.output import DatasetOutput
 from tokenmill.dataset.summary import DatasetSummary, warn_of_listings
 from tokenmill.runner.executor import Workers
 from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.records import RecordCounts
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
@@ -62,6 +63,14 @@ def chat_options(
     return options
 
 
+def warn_of_chats(
+    counts: RecordCounts, notes: ChatNotes, tokenizer: Tokenizer, options: ChatOptions
+) -> None:
+    """Give the warnings of `notes`, with the advice that fits this template."""
+    may_help = bool(notes.dropped_reasoning_turns) and not (options.per_turn or options.paired)
+    warn_of(counts, notes, per_turn_helps=may_help and shows_reasoning(tokenizer, options))
+
+
 def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any]) -> DatasetSummary:
     """Run `sft` or `preference`, whose arguments are `given` by name."""
     out, rows = (
@@ -87,8 +96,7 @@ def build_chats(command: str, kind: type[ChatOptions], given: Mapping[str, Any])
     ).run(given["inputs"])
     if notes.chats:
         warn_unless_it_stops(loaded, end())
-    may_help = bool(notes.dropped_reasoning_turns) and not (options.per_turn or options.paired)
-    warn_of(summary.records, notes, per_turn_helps=may_help and shows_reasoning(loaded, options))
+    warn_of_chats(summary.records, notes, loaded, options)
     warn_of_listings(summary.counters)
     warn_of_fields(summary.fields, options.rename, paired=options.paired)
     return summary

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenmill.chat.building import chat_options
+from tokenmill.chat.building import chat_options, warn_of_chats
 from tokenmill.chat.encoder import ChatOptions
-from tokenmill.chat.notes import ChatNotes, advice, warn_of, warn_of_fields
+from tokenmill.chat.notes import ChatNotes, advice, warn_of_fields
 from tokenmill.chat.samples import TrainOn
 from tokenmill.core.errors import TokenmillError, whole_number
 from tokenmill.core.options import Flag, Separator, Template, Where, flag_of, select
@@ -122,8 +122,8 @@ def count(
     rules.enforce(total.records, examples, advice=_advice(total.records, notes))
     tallies = ((shard.fields, shard.first_file, shard.lines_before) for shard in counted)
     fields = report_fields(tallies, lambda index: files[index].name)
-    if chat:
-        warn_of(total.records, notes, per_turn=per_turn)
+    if isinstance(counting.options, ChatOptions):
+        warn_of_chats(total.records, notes, counting.tokenizer, counting.options)
         warn_of_fields(fields, rename or ())
     return Counted(
         **msgspec.structs.asdict(total),
