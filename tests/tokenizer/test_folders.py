@@ -351,7 +351,7 @@ def test_transformers_is_asked_once_and_changes_no_byte(tiny, tmp_path, monkeypa
         caplog.clear()
         build(tmp_path / name)
         assert re.search(
-            r"as Qwen2Tokenizer .*: near .* it gives \[.*PreTrainedTokenizerFast", caplog.text
+            r"class Qwen2Tokenizer, .*\(near .* it gives \[.*tokenizer/ folder", caplog.text
         )
         assert data_bytes(tmp_path / name) == data_bytes(tmp_path / "unasked")
         monkeypatch.setattr(subprocess, "run", None)

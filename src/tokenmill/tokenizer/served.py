@@ -104,11 +104,12 @@ def warn_unless_served(tokenizer: Tokenizer, *, bos_is_chosen: bool = False) -> 
         return Verdict()
     verdict, misnamed = compare_with_transformers(tokenizer) or Verdict(), origin.settled.misnamed
     if misnamed and (verdict.difference or not has_transformers()):
+        example = f" ({verdict.difference})" if verdict.difference else ""
         warn(
             f"{tokenizer.name} names the class {misnamed}, which cuts words otherwise than its "
             f"{JSON_FILE}. So AutoTokenizer in transformers 5 gives it other ids, perhaps for much "
-            "of your text. tokenmill follows the file: train and serve with the tokenizer/ folder "
-            "that it writes."
+            f"of your text{example}. tokenmill follows the file: train and serve with the "
+            "tokenizer/ folder that it writes."
         )
     elif verdict.failure:
         warn(
