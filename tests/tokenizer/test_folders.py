@@ -357,6 +357,16 @@ def test_transformers_is_asked_once_and_changes_no_byte(tiny, tmp_path, monkeypa
         monkeypatch.setattr(subprocess, "run", None)
 
 
+def test_any_other_class_with_other_ids_is_warned_of(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TOKENMILL_ASK_TRANSFORMERS", "1")
+    config = {"tokenizer_class": "GPTNeoXTokenizer", "eos_token": "</s>"}
+    folder = write(shutil.copytree(tiny, tmp_path / "given"), {"tokenizer_config.json": config})
+    tokenmill.pretrain(write_texts(tmp_path / "a.jsonl", ["red"]), folder, tmp_path / "o", val=0)
+    assert re.search(
+        r"as GPTNeoXTokenizer .*: near .* it gives \[.*PreTrainedTokenizerFast", caplog.text
+    )
+
+
 @pytest.mark.parametrize("named", ["GPT2Tokenizer", "Qwen2TokenizerFast"])
 def test_a_class_with_other_split_rules_is_not_shipped(
     named, real_tokenizer, tmp_path, monkeypatch, caplog
