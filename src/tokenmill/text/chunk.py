@@ -6,6 +6,7 @@ alone decides whether it fits.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.text.boundaries import best_cut, first_start
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.kinds.kind import any_of
 
 # A text with more characters than this for each token of the limit is unlikely to fit, and is
 # not encoded whole just to find that out.
@@ -52,6 +54,12 @@ def room_for_text(tokenizer: Tokenizer, max_tokens: int, overlap: int, reserve: 
     return room
 
 
+@lru_cache(maxsize=8)
+def _any_of(tokens: tuple[str, ...]) -> re.Pattern[str] | None:
+    """Remembered, because `split_text` makes a splitter for each text."""
+    return any_of(tokens) if tokens else None
+
+
 class Splitter:
     """A text's spans depend on that text and these options alone.
 
@@ -73,8 +81,7 @@ class Splitter:
         self._overlap = overlap
         self._parse_special = parse_special
         self.added = max_tokens - reserve - self._room
-        specials = "|".join(map(re.escape, tokenizer.special_tokens))
-        self._specials = re.compile(specials) if specials and not parse_special else None
+        self._specials = _any_of(() if parse_special else tuple(tokenizer.special_tokens))
         fresh = self._room - overlap
         # How many tokens a piece gives up for a better boundary, and the least a last piece gets.
         self._slack = max(fresh // 12, min(fresh // 2, 16))
