@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
     parser.add_argument("listing", choices=["raw", "labelled"])
-    parser.add_argument("--minutes", type=float, default=18)
+    parser.add_argument("--minutes", type=float, default=10)
     work, listing, minutes = vars(parser.parse_args()).values()
     torch.set_num_threads(1)
 
