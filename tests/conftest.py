@@ -49,7 +49,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def real_tokenizer():
-    """Maps a short name to the path of a real tokenizer, or skips the test."""
+    """Maps a short name or a hub name to the path of a real tokenizer, or skips the test."""
     import functools
 
     @functools.cache
@@ -60,7 +60,7 @@ def real_tokenizer():
 
         try:
             patterns = ["tokenizer*.json", "special_tokens_map.json", "config.json"]
-            return Path(snapshot_download(HUB_TOKENIZERS[name], allow_patterns=patterns))
+            return Path(snapshot_download(HUB_TOKENIZERS.get(name, name), allow_patterns=patterns))
         except OSError as error:
             pytest.skip(f"the hub is out of reach: {error}")
 

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Each command is a process of its own, so the other pages are left to `-m slow`.
 QUICK_PAGES = {"README.md", "docs/guides/preference.md", "docs/guides/retrieval.md"}
+HUB_NAME = re.compile(r"(?:HuggingFaceTB|openai-community|sentence-transformers)/[\w-]+")
 BLOCK = re.compile(r"(?m)^```(sh|python)\n((?:.*\n)*?)```$(?:\n\n```output\n((?:.*\n)*?)```$)?")
 
 
@@ -60,7 +61,8 @@ def shows(shown, printed):
     ids=name_of,
 )
 def test_the_examples_print_what_the_page_shows(page, tmp_path, real_tokenizer):
-    real_tokenizer("gpt2")  # skips where the hub is out of reach
+    for name in HUB_NAME.findall(page.read_text("utf-8")):
+        real_tokenizer(name)  # skips where the hub does not give it
     for block, printed in printed_by(page, tmp_path):
         assert block[3] is None or shows(block[3], printed), f"{block[0]}\nprinted:\n{printed}"
 
