@@ -1,7 +1,7 @@
 """Does an extended vocabulary make a better decompiler? Fine-tune with each for equal CPU time.
 
     python benchmarks/vocabularies.py prepare WORK
-    python benchmarks/vocabularies.py arm WORK base|lines|constants [--seed N]
+    python benchmarks/vocabularies.py arm WORK base|lines|constants [--seed N] [--rows-rate R]
     python benchmarks/vocabularies.py table WORK
 
 An arm runs on one thread, so two can run at once. Run again, it skips the stages that it finished.
@@ -50,7 +50,7 @@ def prepare(work):
     write_records(work / "tasks.jsonl", as_tasks(held_out))
 
 
-def train(work, folder, vocabulary, seed, minutes, distill_share, new_tokens):
+def train(work, folder, vocabulary, seed, rows_rate, minutes, distill_share, new_tokens):
     corpus, current, spent = work / "training.jsonl", MODEL, 0.0
     if (options := VOCABULARIES[vocabulary]) is not None:
         options |= {"domain": "asm", "portable": True, "val": 0, "overwrite": True}
@@ -68,7 +68,7 @@ def train(work, folder, vocabulary, seed, minutes, distill_share, new_tokens):
     budget = CpuBudget(60 * minutes - spent)
     settings = {"batch_size": 1, "accumulate": 2, "learning_rate": 6e-4, "lora_dropout": 0.0}
     settings |= PRECISION
-    settings |= {"rows_learning_rate": None if options is None else 3e-3, "seed": seed}
+    settings |= {"rows_learning_rate": None if options is None else rows_rate, "seed": seed}
     trained = model.train(
         current, folder / "data", folder / "adapter", callbacks=[budget], **settings, **ENDLESS
     )
@@ -114,7 +114,7 @@ def arm(work, until, **settings):
 
 
 def table(work):
-    print("| Vocabulary | Seed | Prompt tokens | Pairs trained | Nats an answer | Re-executable |")
+    print("| Vocabulary | Seed | Rows' rate | Prompt tokens | Pairs | Nats | Re-executable |")
     for folder in sorted((work / "arms").iterdir()):
         result = {}
         for path in folder.glob("*.json"):
@@ -123,7 +123,7 @@ def table(work):
             total = result["scores"]["total"]
             low, high = total["executable_interval"]
             cells = [
-                *folder.name.split("-")[:2],
+                *folder.name.split("-")[:3],
                 f"{result['prompt_tokens']:.0f}",
                 result["pairs"],
                 f"{result['nats_an_answer']:.1f}",
@@ -141,6 +141,7 @@ def main():
         command.set_defaults(function=function)
     command.add_argument("vocabulary", choices=VOCABULARIES)
     command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--rows-rate", type=float, default=3e-3)
     command.add_argument("--minutes", type=float, default=20)
     command.add_argument("--distill-share", type=float, default=0.1, help="of the time")
     command.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
