@@ -141,7 +141,7 @@ def main():
         command.set_defaults(function=function)
     command.add_argument("vocabulary", choices=VOCABULARIES)
     command.add_argument("--seed", type=int, default=0)
-    command.add_argument("--rows-rate", type=float, default=3e-3)
+    command.add_argument("--rows-rate", type=float, default=0.02)
     command.add_argument("--minutes", type=float, default=20)
     command.add_argument("--distill-share", type=float, default=0.1, help="of the time")
     command.add_argument("--new-tokens", type=int, default=NEW_TOKENS)

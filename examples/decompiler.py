@@ -39,6 +39,14 @@ def parse_arguments():
     return parser.parse_args()
 
 
+def rate_for_read_only_rows(folder):
+    """Rows of similar lines start almost alike, and need large steps for the size of an entry."""
+    from transformers import AutoModelForCausalLM
+
+    rows = AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings().weight.detach()
+    return round(0.15 * float(rows.float().std()), 4)
+
+
 def main(options):
     work = options.output
     corpus, tokenizer, answers = work / "corpus.jsonl", work / "tokenizer", work / "answers.jsonl"
@@ -63,6 +71,7 @@ def main(options):
     print(model.resize(options.model, tokenizer, resized, start="last", overwrite=True).describe())
     distilling = {"steps": options.steps or 1000, "read_only": not options.pretrain}
     print(model.distill(resized, corpus, current, **distilling).describe())
+    reading_rate = rate_for_read_only_rows(resized)
     for stage in [*stages, "decompile"]:
         adapter = work / f"{stage}-adapter"
         trained = model.train(
@@ -72,7 +81,7 @@ def main(options):
             steps=options.steps,
             batch_size=options.batch_size,
             accumulate=options.accumulate,
-            rows_learning_rate=3e-3,
+            rows_learning_rate=reading_rate if stage == "decompile" else 3e-3,
         )
         print(trained.describe())
         current = model.merge(adapter, work / f"{stage}-model", overwrite=True).output
