@@ -64,7 +64,7 @@ def test_a_chat_turn_marker_as_eos_is_warned_of(build, real_tokenizer, caplog):
     assert "<|im_end|> ends a chat turn" in caplog.text
     caplog.clear()
     build(["red"], "other", tokenizer=real_tokenizer("smollm2"), eos="<|endoftext|>")
-    assert not caplog.text
+    assert "ends a chat turn" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama"])

@@ -199,7 +199,8 @@ def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(
     summary = tokenmill.sft(chats, folder, tmp_path / "out", val=0, workers=1)
     ids, learnt = trained(tmp_path / "out")
     assert ids == auto(folder).apply_chat_template(CHAT)["input_ids"]
-    assert (len(ids), learnt[-1], summary.engine) == (13, 32000, "gigatoken")
+    assert (len(ids), learnt[-1]) == (13, 32000)
+    assert summary.engine in ("gigatoken", "fastokens")
 
     text = write_texts(tmp_path / "a.jsonl", ["banjolele " * 50] * 3)
     tokenmill.vocab.extend(

@@ -191,9 +191,9 @@ class _HeldOut(NamedTuple):
         for keys in (contents, groups):
             found |= is_among(keys, self.hashes)
         if self.tails:
-            cut = np.array([*self.tails], np.uint64)
-            found |= np.isin(groups, cut) & (groups != contents)  # a piece of such a text
-            for index in np.flatnonzero(np.isin(contents, cut)):
+            cut = np.array(sorted(self.tails), np.uint64)
+            found |= is_among(groups, cut) & (groups != contents)  # a piece of such a text
+            for index in np.flatnonzero(is_among(contents, cut)):
                 found[index] |= spans["length"][index] > self.tails[int(contents[index])]
         return found
 
