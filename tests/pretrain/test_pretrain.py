@@ -64,7 +64,8 @@ def test_a_chat_turn_marker_as_eos_is_warned_of(build, real_tokenizer, caplog):
     assert "<|im_end|> ends a chat turn" in caplog.text
     caplog.clear()
     build(["red"], "other", tokenizer=real_tokenizer("smollm2"), eos="<|endoftext|>")
-    assert "ends a chat turn" not in caplog.text
+    # With some libraries installed, SmolLM2's own folder is warned of.
+    assert [line for line in caplog.messages if "names the class GPT2Tokenizer" not in line] == []
 
 
 @pytest.mark.parametrize("name", ["tiny", "llama"])

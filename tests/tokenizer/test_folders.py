@@ -188,10 +188,14 @@ def test_no_folder_differs_from_auto_tokenizer_in_silence(
 
 
 @pytest.mark.parametrize(
-    "where", ["added_tokens_decoder", pytest.param("added_tokens.json", marks=pytest.mark.slow)]
+    ("where", "engine"),
+    [
+        ("added_tokens_decoder", "gigatoken"),
+        pytest.param("added_tokens.json", "fastokens", marks=pytest.mark.slow),
+    ],
 )
 def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(
-    where, llama, chats, tmp_path, fast_for_any_size
+    where, engine, llama, chats, tmp_path, fast_for_any_size
 ):
     older = {where: {token: i for i, token in enumerate(MARKERS, 32000)}}
     declared = {"files": older} if where.endswith(".json") else {where: decoder(MARKERS, 32000)}
@@ -199,8 +203,7 @@ def test_tokens_declared_beside_a_sentencepiece_model_are_tokens(
     summary = tokenmill.sft(chats, folder, tmp_path / "out", val=0, workers=1)
     ids, learnt = trained(tmp_path / "out")
     assert ids == auto(folder).apply_chat_template(CHAT)["input_ids"]
-    assert (len(ids), learnt[-1]) == (13, 32000)
-    assert summary.engine in ("gigatoken", "fastokens")
+    assert (len(ids), learnt[-1], summary.engine) == (13, 32000, engine)
 
     text = write_texts(tmp_path / "a.jsonl", ["banjolele " * 50] * 3)
     tokenmill.vocab.extend(
