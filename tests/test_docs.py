@@ -106,7 +106,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_listed():
-    pages = (ROOT / "docs" / name for name in ("commands.md", "classes.md", "python.md"))
+    page_names = ("commands.md", "model-commands.md", "classes.md", "python.md")
+    pages = (ROOT / "docs" / name for name in page_names)
     listed = "".join(page.read_text("utf-8") for page in pages)
     packages = {"asm": tokenmill.asm, "model": tokenmill.model, "vocab": tokenmill.vocab}
     names = [name for name in tokenmill.__all__ if name not in packages]

@@ -67,17 +67,18 @@ def preference(
 ) -> DatasetSummary:
     """Turn chosen and rejected answers into pairs, for DPO and reward models.
 
-    Each side is the prompt and one answer, rendered and masked as `sft` does it.
+    A pair has two sequences, each of which is the prompt and one answer. They are rendered and
+    masked as in `sft`.
 
     >>> preference("pairs.jsonl", "Qwen/Qwen3-8B", "out", seq_len=4096)
     >>> pair = open_dataset("out")[0]
     >>> pair.chosen.ids, pair.rejected.ids, pair.prompt_length
 
     Args:
-        inputs: Files, folders, globs, URLs, or - for standard input: JSON Lines, JSON, Parquet,
-            Arrow or CSV, bare or compressed.
-        seq_len: The most tokens in the prompt and one answer.
-        overlong: What happens to a pair with a side that is longer than that.
+        inputs: Files, folders, globs, URLs, or - for standard input. They may be JSON Lines, JSON,
+            Parquet, Arrow or CSV, compressed or not.
+        seq_len: The maximum number of tokens in the prompt and one answer together.
+        overlong: Whether to reject or truncate a pair if either sequence is longer than `seq_len`.
         assistant: A Jinja template that builds the chosen answer.
         rejected: A Jinja template that builds the rejected answer.
         val: The share of prompts held out for validation.

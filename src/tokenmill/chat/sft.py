@@ -72,16 +72,18 @@ def sft(
 ) -> DatasetSummary:
     """Turn conversations or completions into fine-tuning rows with loss masks.
 
-    A chat is rendered with the chat template, and only what the model would generate is trained.
+    Each chat is rendered with the chat template. By default, only the tokens that the model would
+    generate have loss.
 
     >>> summary = sft("chats.jsonl", "Qwen/Qwen3-8B", "out", seq_len=4096, pack="best-fit")
     >>> summary.splits["train"].trained_tokens
 
     Args:
-        inputs: Files, folders, globs, URLs, or - for standard input: JSON Lines, JSON, Parquet,
-            Arrow or CSV, bare or compressed.
-        pack: `none` gives each conversation a padded row; `best-fit` packs whole conversations.
-        overlong: What happens to a conversation that is longer than a row.
+        inputs: Files, folders, globs, URLs, or - for standard input. They may be JSON Lines, JSON,
+            Parquet, Arrow or CSV, compressed or not.
+        pack: `none` puts each conversation in a padded row of its own. `best-fit` packs several
+            whole conversations into a row.
+        overlong: Whether to reject or truncate a conversation that is longer than a row.
     """
     require_choice("--pack", pack, ("none", "best-fit"))
     dataset_output = DatasetOutput(output, overwrite=overwrite)

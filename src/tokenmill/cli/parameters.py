@@ -59,7 +59,7 @@ class CommandParameter(ParameterSpelling):
         if self.repeats:
             help += "  [repeatable]"
         if self.flag.escapes:
-            help += r"  [\n is a line end]"
+            help += r"  [\n means a newline]"
         # A parameter that also takes a text, such as "400k", parses that itself.
         value_type: Any = next((each for each in (str, int, float) if each in self.types), str)
         metavar = self.flag.metavar or _METAVARS[value_type]

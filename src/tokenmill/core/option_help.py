@@ -15,73 +15,88 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 SHARED_HELP = {
     # What is read and written
-    "inputs": "Files, folders, globs, URLs, or - for standard input: text, JSON Lines, JSON, "
-    "Parquet, Arrow or CSV, bare or compressed. code:DIR reads a source tree.",
-    "tokenizer": "A hub name, perhaps with @REVISION; a folder; or one tokenizer file.",
+    "inputs": "Files, folders, globs, URLs, or - for standard input. They may be text, JSON "
+    "Lines, JSON, Parquet, Arrow or CSV, compressed or not. code:DIR reads the files of a source "
+    "tree.",
+    "tokenizer": "A Hugging Face hub name (NAME or NAME@REVISION), a folder, or a tokenizer file.",
     "dataset": "A tokenmill dataset: its folder, or a URL such as s3://bucket/data.",
     "output": "The folder to write.",
-    "overwrite": "Replace the output of a different run, once the new one is complete.",
+    "overwrite": "Replace an existing output that was made from other inputs or options. The old "
+    "output is kept until the new one is complete.",
     # Reading records
-    "field": "The field with the text. Default: text, content or the assembly.",
+    "field": "The field that contains the text. Default: text, content, or the field with a "
+    "record's assembly.",
     "text": "A Jinja template that builds the text from a record's fields, such as "
     "'{{ title }}: {{ body }}'.",
-    "where": "Keep only records that meet this Jinja condition, such as 'score >= 3'.",
-    "separator": "Divide plain text files into documents at this text.",
-    "encoding": "The input's encoding, if not UTF-8 or UTF-16.",
+    "where": "Keep only the records for which this Jinja expression is true, such as 'score >= 3'.",
+    "separator": "Split plain text files into documents wherever this string occurs.",
+    "encoding": "The input's text encoding. It is needed only if that is not UTF-8 or UTF-16.",
     "limit": "Read only the first N records.",
-    "strict": "Stop at the first bad record.",
-    "max_rejected": "Fail when more than 20 records and more than this share are rejected.",
+    "strict": "Stop with an error at the first bad record, instead of rejecting it and continuing.",
+    "max_rejected": "The largest share of records that may be rejected before the command fails. "
+    "Up to 20 rejected records are always allowed.",
     # Tokenizing
     "bos": "The token that starts a document. Default: the one that the tokenizer adds, if any.",
-    "eos": "The token that ends a document. Default: the tokenizer's.",
-    "parse_special": "Let text that spells a special token become that token.",
-    "engine": "`auto` is the fastest engine that passes its checks; `reference` is the "
-    "tokenizer's own library.",
-    "max_tokens": "The most tokens in a piece, including those that the tokenizer adds.",
-    "overlap": "Tokens that a piece repeats from the one before, counted within the limit.",
+    "eos": "The token that ends a document. Default: the tokenizer's EOS.",
+    "parse_special": "Encode special tokens in the input, such as <|endoftext|>, as those tokens. "
+    "By default they are encoded as ordinary text.",
+    "engine": "The library that tokenizes. `auto` uses the fastest one that passes tokenmill's "
+    "checks. `reference` always uses the tokenizer's own library.",
+    "max_tokens": "The maximum number of tokens in a piece, including any special tokens that the "
+    "tokenizer adds.",
+    "overlap": "The number of tokens that each piece repeats from the previous one. They count "
+    "towards the limit.",
     "reserve": "Leave room for this many more tokens, such as an EOS or a prompt.",
     # Chats
     "template": "The chat template: a Jinja file, another model's folder or hub name, `alpaca`, "
-    "`nano`, or `own` for the tokenizer's. It applies to every record. Default: the tokenizer's, "
-    "for all but a prompt and completion in plain text.",
+    "`nano`, or `own` for the tokenizer's template. If given, it applies to every record. By "
+    "default, chats get the tokenizer's template, and a plain-text prompt and completion get "
+    "none.",
     "template_var": "Variables for the chat template, such as enable_thinking=false or "
     "date=2026-03-01.",
     "train_on": "Train on every assistant turn, only the last one, or all tokens.",
-    "per_turn": "Make a sample of each assistant turn, which keeps its reasoning.",
-    "rename": "Map your name for a field, a message key or a role to the usual one: "
-    "topic=question.",
-    "ignore_field": "Do not read this field or key, and do not warn of it.",
+    "per_turn": "Make a separate sample for each assistant turn. This keeps the reasoning of "
+    "earlier turns, which many templates drop.",
+    "rename": "Read one of your fields, message keys or roles under a name that tokenmill knows, "
+    "such as topic=question.",
+    "ignore_field": "Skip this field or message key without a warning.",
     "system": "A Jinja template that builds the system message from a record's fields.",
     "user": "A Jinja template that builds the user's message, such as "
     "'{{ context }} {{ question }}'.",
-    "assistant": "A Jinja template that builds the answer.",
+    "assistant": "A Jinja template that builds the assistant's answer from a record's fields.",
     "chosen": "Read preference pairs, and use only their chosen answers.",
-    "skip_media": "Leave out records with an image, audio, a video or a file, instead of "
-    "rejecting them.",
+    "skip_media": "Leave out records that contain an image, audio, a video or a file. By default "
+    "they are rejected as bad records.",
     # Rows, the validation split and decontamination
-    "seq_len": "Tokens in a row, exactly. For a block size of 512 (Nano), give 513.",
+    "seq_len": "The exact number of tokens in each row. For a trainer that needs one more token "
+    "for its targets, add 1: Nano's block size of 512 needs 513.",
     "seed": "The seed of the shuffle.",
     "val": "The share of documents held out for validation.",
     "val_seed": "The seed that chooses the validation split.",
-    "group_by": "Keep records that agree on this field, or dotted path, in one split.",
+    "group_by": "Keep records with the same value of this field in the same split, training or "
+    "validation. It may be a dotted path.",
     "min_tokens": "Train only on documents that have at least this many tokens.",
     "dedup": "Drop documents that have the same text or tokens as an earlier one.",
-    "exclude": "A test set, in any input format. Records that overlap it are left out.",
-    "exclude_field": "The test set's field, or dotted path, to look for. Default: every field "
-    "with text.",
-    "exclude_ngram": "This many consecutive words count as an overlap. A shorter test item must "
-    "match as a whole.",
+    "exclude": "A test set to decontaminate against, in any input format. Records that overlap it "
+    "are left out.",
+    "exclude_field": "The field of the test set to search for. It may be a dotted path. Default: "
+    "every field that contains text.",
+    "exclude_ngram": "The number of consecutive words that a record must share with a test item "
+    "to be left out. A shorter test item must match in full.",
     # Where the work runs
-    "workers": "Worker processes. Default: one for each core.",
+    "workers": "The number of worker processes. Default: one for each core.",
     "executor": "Run on this machine, or on a Ray cluster.",
     # Tokenizers and models
     "sample_mb": "Learn from a random sample of at most this many megabytes of text.",
-    "base": "The tokenizer to add to: a hub name, a folder or a file.",
-    "check_transformers": "Also read the result back with AutoTokenizer, where it is installed.",
+    "base": "The tokenizer to add tokens to: a hub name, a folder or a file.",
+    "check_transformers": "Check the result with transformers' AutoTokenizer too, if it is "
+    "installed. This is on by default.",
     "model": "A causal language model's hub name or folder.",
-    "precision": "`auto` is bf16 on a GPU that has it, else fp32.",
-    "save_every": "Steps between checkpoints, and between validations.",
-    "trainer_option": "Any other of transformers' `TrainingArguments`: report_to=tensorboard.",
+    "precision": "The precision to compute in. `auto` is bf16 on a GPU that supports it, and fp32 "
+    "otherwise.",
+    "save_every": "Save a checkpoint and compute the validation loss every N steps.",
+    "trainer_option": "Set any of transformers' `TrainingArguments` that has no option here, such "
+    "as report_to=tensorboard.",
     "callbacks": "More callbacks for transformers' `Trainer`.",
 }
 

@@ -61,18 +61,19 @@ class _BatchFields(NamedTuple):
 
 
 class Batch(_BatchFields):
-    """A batch of rows, as a model takes them.
+    """A batch of rows, in the form that a model takes.
 
     `input_ids`, `labels` and `position_ids` have the shape (rows, seq_len). `labels` are not
-    shifted, and are -100 where there is no loss and on each document's first token. `position_ids`
-    restart with each document.
+    shifted. They are -100 where there is no loss, and on each document's first token.
+    `position_ids` restart at each document.
 
-    `cu_seq_lens` has the documents' bounds in the flattened batch, and `max_length` the longest
-    one's length, as flash attention wants them. A row's padding counts as one more document.
+    `cu_seq_lens` and `max_length` are for flash attention. They are the document boundaries in the
+    flattened batch, and the length of the longest document. A row's padding counts as one more
+    document.
 
-    A batch unpacks into those five fields. One from a `Loader` also has the attributes `rows`,
-    `source_ids` and `trained_tokens`. Copying, pickling, `_replace` and PyTorch's `DataLoader` keep
-    them as they are.
+    A batch unpacks into those five fields. A batch from a `Loader` also has the attributes `rows`,
+    `source_ids` and `trained_tokens`. They survive copying, pickling, `_replace` and PyTorch's
+    `DataLoader`.
     """
 
     _metadata: BatchMetadata | None = None
@@ -131,7 +132,7 @@ class Batch(_BatchFields):
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        """The dataset's row number for each line of `input_ids`, so a pair's appears twice.
+        """The index in the dataset of each row of `input_ids`. A pair's index appears twice.
 
         It is negative for the filler rows of `Loader.one_pass`.
         """
@@ -141,13 +142,13 @@ class Batch(_BatchFields):
     def source_ids(self) -> NDArray[np.int32]:
         """For each token of `input_ids`, an index into the dataset's `sources`.
 
-        Padding has -2**31, so using it as an index fails and never credits it to a source.
+        Padding has -2**31, which fails as an index, so padding is never counted for a source.
         """
         return self._require_metadata().source_ids
 
     @property
     def trained_tokens(self) -> int:
-        """How many labels are not -100 in the global batch, over all ranks and micro-batches."""
+        """The number of labels with loss in the global batch, over all ranks and micro-batches."""
         return self._require_metadata().count_trained_tokens()
 
 

@@ -23,27 +23,28 @@ __all__ = ["IGNORED_LABEL", "Batch", "Loader", "as_rows", "collate"]
 
 
 class Loader:
-    """Batches of a dataset's rows, shuffled anew for each epoch.
+    """An iterator over batches of a dataset's rows, shuffled differently in each epoch.
+
+    One epoch follows another without a gap, so a batch may contain rows of two epochs, and no row
+    is dropped. A batch of a preference dataset has the chosen rows of its pairs first, and then the
+    rejected rows.
 
     >>> loader = Loader(open_dataset("out"), batch_size=32, seed=0, rank=0, world_size=2)
     >>> batch = next(loader)  # 16 rows: the first half of the global batch
     >>> state = loader.state_dict()
 
-    Epochs follow each other without a gap, so a batch may span two, and no row is dropped. A batch
-    of a preference dataset has the chosen rows of its pairs, and then the rejected rows.
-
     Args:
-        dataset: What `open_dataset` returned.
-        batch_size: Rows in a global batch, over all ranks and micro-batches together.
-        seed: The seed of every epoch's order. Give all ranks the same.
-        rank: Which share of each batch this process takes, from 0.
-        world_size: How many processes share a batch.
+        dataset: A dataset from `open_dataset`.
+        batch_size: The number of rows in a global batch, over all ranks and micro-batches together.
+        seed: The seed of every epoch's order. It must be the same on all ranks.
+        rank: This process's rank, from 0. It selects the process's share of each global batch.
+        world_size: The number of processes that share each global batch.
         epochs: Stop before the first batch that would go beyond this many epochs. Default: never
             stop.
-        balance: Deal each global batch's rows so that all ranks, and a rank's micro-batches, have
-            nearly the same attention cost. Give all ranks the same.
-        micro_batches: Give this rank's share of each global batch as this many batches, one after
-            another, for gradient accumulation.
+        balance: Distribute each global batch's rows so that all ranks, and all micro-batches of a
+            rank, have nearly the same attention cost. It must be the same on all ranks.
+        micro_batches: Divide this rank's share of each global batch into this many consecutive
+            batches, for gradient accumulation.
     """
 
     def __init__(
@@ -156,12 +157,12 @@ class Loader:
         return batch
 
     def one_pass(self) -> Iterator[Batch]:
-        """Yield this rank's batches of a pass in which all ranks together see every row once.
+        """Yield this rank's batches for validation. Together, the ranks see every row once.
 
-        This is for validation. The rows come in the dataset's order, and the loader's state is
-        neither used nor changed. Every rank gets the same number of batches, all of the usual
-        shape, because rows of padding fill up the last global batch. A batch may have only such
-        rows and so no labels: add up the loss, and divide at the end.
+        The rows are in the dataset's order, and the loader's state is neither used nor changed. The
+        last global batch is filled up with rows of padding, so every rank gets the same number of
+        batches, all of the usual shape. A batch may contain only padding, and then has no labels.
+        So sum the loss over all batches, and divide by the number of labels at the end.
         """
         size = len(self.dataset)
         rows_per_schedule = self._steps_per_schedule * self.batch_size
@@ -178,22 +179,23 @@ class Loader:
         return self.dataset.manifest.loader_fingerprint(self.dataset.split)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loader's state, as a dict that JSON can hold. It is the same on every rank.
+        """Return the loader's state as a JSON-serializable dict. It is the same on every rank.
 
-        Its keys are "dataset", a hash of the split's rows, "seed", and "position", the number of
-        rows that all ranks together have been given.
+        It has three keys. "dataset" is a hash of the split's rows, "seed" is the loader's seed, and
+        "position" is the number of rows that all ranks together have received.
 
-        A global batch counts only once its last micro-batch has been given out. So a state from
-        between two micro-batches resumes with the first of them, as the optimizer's step must.
+        A global batch counts only after its last micro-batch has been returned. A state that is
+        saved between two micro-batches therefore resumes at the start of that global batch, so that
+        the whole optimizer step is repeated.
         """
         return {"dataset": self._fingerprint(), "seed": self.seed, "position": self.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a saved `state`, with any number of ranks and any batch size.
+        """Resume from a `state` that `state_dict` returned.
 
-        `state` is what `state_dict` returned. `balance` and `micro_batches` may differ too. The
-        rows that were given out before it was saved count towards `epochs`. Raises `TokenmillError`
-        if it was saved with other rows or another seed.
+        The number of ranks, the batch size, `balance` and `micro_batches` may all differ from those
+        of the saved run. The rows that were returned before the state was saved count towards
+        `epochs`. Raises `TokenmillError` if the state is from another dataset or seed.
         """
         if state.get("dataset") != self._fingerprint():
             raise TokenmillError(

@@ -36,8 +36,9 @@ from tokenmill.tokenizer.training_config import with_training_config
 class Row(NamedTuple):
     """One training row.
 
-    `ids` has `seq_len` entries, with any padding last. `loss_mask` lines up with it, and True means
-    train. `lengths` has the length of each piece of a document in the row, without the padding.
+    `ids` has `seq_len` token ids, with any padding at the end. `loss_mask` has a flag for each id,
+    which is True if that token has loss. `lengths` has the length of each document, or part of a
+    document, in the row. It does not include the padding.
     """
 
     ids: NDArray[np.int64]
@@ -46,7 +47,10 @@ class Row(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """A preference pair: one row for each answer. Both start with `prompt_length` equal ids."""
+    """A preference pair, with one row for each answer.
+
+    The first `prompt_length` ids are the same in both rows.
+    """
 
     chosen: Row
     rejected: Row
@@ -71,9 +75,10 @@ class _PieceFields(NamedTuple):
 class Piece(_PieceFields):
     """Where a piece of a row came from.
 
-    It is `length` tokens, from token `start` on, of a document of `of` tokens. That document was
-    made from the record at `line` of `file`. It unpacks into those five fields, and also has the
-    attribute `source`, which is one of the dataset's `sources`.
+    The piece has `length` tokens, and begins at token `start` of its document. `of` is that
+    document's length. The document was made from the record at `line` of `file`. A piece unpacks
+    into those five fields. It also has the attribute `source`, which is one of the dataset's
+    `sources`.
     """
 
     source: str = ""
@@ -82,9 +87,10 @@ class Piece(_PieceFields):
 class Dataset:
     """One split of a finished dataset, as a sequence of rows. `open_dataset` returns one.
 
-    `sources` has the names of a mix's sources, as they were given to `mix`, or else the name of the
-    dataset's own folder. `shard_sources` has each shard's index in that list. For a dataset at a
-    `url`, `folder` is its copy in the cache.
+    `sources` lists the names of a mix's sources, as they were given to `mix`. For any other dataset
+    it has only the name of the dataset's folder. `shard_sources` has, for each shard, the index of
+    its source in that list. If the dataset was opened from a `url`, `folder` is its copy in the
+    cache.
     """
 
     def __init__(
@@ -262,11 +268,11 @@ class Dataset:
         return Row(ids, mask, spans["length"].astype(np.int64))
 
     def pieces(self, index: SupportsIndex) -> list[Piece]:
-        """Return where each piece of a document in row `index` came from, in the row's order.
+        """Return a `Piece` for each document, or part of one, in row `index`, in order.
 
-        A piece is `length` tokens, from token `start` on, of a document of `of` tokens. It also has
-        that document's input `file`, `line` and `source`. A document of `--join-by` has a piece for
-        each of its files, so there may be more pieces than the row has `lengths`.
+        Each says which input `file`, `line` and `source` the tokens came from. A document that
+        `--join-by` made has a piece for each of its files, so a row may have more pieces than
+        `lengths`.
         """
         pieces = []
         for start, length, shard, document, _ in self.spans_of(index).tolist():
@@ -406,8 +412,8 @@ def open_dataset(path: str | Path, split: str = "train") -> Dataset:
     The items of a preference dataset are pairs, with a row as `chosen` and one as `rejected`.
 
     Args:
-        path: The dataset's folder, or a URL such as `s3://bucket/data`. That is downloaded into the
-            cache, once for each machine.
+        path: The dataset's folder, or a URL such as `s3://bucket/data`. A dataset at a URL is
+            downloaded into the cache, once on each machine.
         split: `train` or `val`.
     """
     require_choice("split", split, SPLITS)

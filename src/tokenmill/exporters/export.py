@@ -171,11 +171,13 @@ def export(
     >>> print(*summary.settings)
 
     Args:
-        output: The folder to write, or with `jsonl`, - for standard output.
-        format: `parquet` is for datasets, TRL and unsloth, `datatrove` for nanotron too, `mds` for
-            LLM Foundry, and `litdata` for litgpt. `jsonl` has each document's text and origin.
-        number: For `nano`: the number in names like pt_train_0.base64.
-        tokenizer_name: For `datatrove`: what the training machine calls the tokenizer.
+        output: The folder to write. For the `jsonl` format, - means standard output.
+        format: The trainer's format. Use `parquet` for Hugging Face datasets, TRL and unsloth,
+            `datatrove` for nanotron, `mds` for LLM Foundry, and `litdata` for litgpt. `jsonl`
+            writes each document's text and where it came from.
+        number: For `nano`: the number in the file names, such as the 0 in pt_train_0.base64.
+        tokenizer_name: For `datatrove`: the tokenizer's hub name or path on the machine that
+            trains.
     """
     options = ExportOptions(format=format, number=number, tokenizer_name=tokenizer_name)
     _check_options(options)

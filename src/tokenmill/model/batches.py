@@ -44,11 +44,11 @@ class TorchDataset:
         number of workers. The dataset must have no `limit`.
 
         Args:
-            batch_size: Rows in a batch, over all ranks together.
-            seed: The seed of every epoch's order. Give all ranks the same.
-            step: How many batches to skip, to resume.
-            rank: Which share of each batch this process takes, from 0.
-            world_size: How many processes share a batch.
+            batch_size: The number of rows in a global batch, over all ranks together.
+            seed: The seed of every epoch's order. It must be the same on all ranks.
+            step: The number of batches to skip, when resuming.
+            rank: This process's rank, from 0. It selects the process's share of each global batch.
+            world_size: The number of processes that share each global batch.
         """
         require_range("step", step, 0)
         if len(self) < len(self.rows):
@@ -63,17 +63,18 @@ class TorchDataset:
 
 @dataclass(frozen=True)
 class Collator:
-    """Turns rows into a transformers model's arguments, so that each document sees only itself.
+    """Collates rows into a transformers model's arguments, keeping packed documents apart.
 
-    For that, positions restart at each document, and there is no `attention_mask` and no cache.
-    Recurrent and convolutional layers, as in Qwen3.5, LFM2 and Granite 4, ignore positions. For
-    such a model, set one of the options, or build the dataset with `--pack none`.
+    By default, `position_ids` restart at each document, and the batch has no `attention_mask` and
+    turns the cache off. transformers then lets each document attend only to itself. Recurrent and
+    convolutional layers, as in Qwen3.5, LFM2 and Granite 4, ignore positions. For such a model, set
+    one of the two options, or build the dataset with `--pack none`.
 
     A batch of preference pairs has all the chosen rows first, and then all the rejected ones.
 
     Args:
-        flash_attention: Flatten the batch without its padding, and give the documents' bounds, as
-            flash attention and the GPU kernels of recurrent layers need.
+        flash_attention: Flatten the batch into one row without padding, and pass the document
+            boundaries. Flash attention and the GPU kernels of recurrent layers need this.
         unpack: Give each document a row of its own. That works for any model, but the rows are
             padded to the longest document, so a batch can grow several times over.
     """

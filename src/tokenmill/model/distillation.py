@@ -149,22 +149,26 @@ def distill(
     overwrite: bool = False,
     callbacks: Annotated[Sequence[Any], Flag(python_only=True)] = (),
 ) -> Distilled:
-    """Train a resized model's new rows, so that it reads them as it read the old tokens.
+    """Train the embeddings of a resized model's new tokens to act like the tokens they replace.
 
-    No other weight changes. The same call again resumes, or does nothing if it finished.
+    No other weight changes. Running it again with the same arguments resumes an interrupted run,
+    and does nothing after a finished one.
 
     >>> distill("out/resized", "asm.jsonl", "out/distilled", read_only=True).val_loss
 
     Args:
         model: The output of `model resize`.
-        on: Text that has the new tokens, such as that from which they were learnt.
-        output: The folder to write: a whole model.
-        read_only: The model is only to read the new tokens, as a decompiler does. That is faster.
-        steps: Steps to train for.
-        batch_size: Snippets in a step, in each process.
-        seq_len: The length of a snippet, in old tokens.
-        layer: Compare the hidden states after this many layers. Default: a fifth of them.
-        learning_rate: The peak of a cosine schedule, as a share of a typical entry of a row.
+        on: Text in which the new tokens occur, such as the corpus that they were learnt from.
+        output: The folder to write. It contains a whole model, not an adapter.
+        read_only: Train the model only to read the new tokens, and prevent it from generating them.
+            This is faster, and suits a decompiler.
+        steps: The number of training steps.
+        batch_size: The number of text snippets in a step, in each process.
+        seq_len: The length of a snippet, in the base tokenizer's tokens.
+        layer: Compare the hidden states after this many layers. Default: a fifth of the model's
+            layers.
+        learning_rate: The peak learning rate of the cosine schedule, relative to the size of a
+            typical value in the embeddings.
         sample_mb: Draw snippets from a random sample of at most this many megabytes of text.
         seed: The seed of every random choice.
     """

@@ -78,19 +78,22 @@ def evaluate(
     strict: bool = False,
     max_rejected: float = 0.1,
 ) -> Evaluated:
-    """Measure a model's loss, and its bits per byte, which compare models of any vocabulary.
+    """Measure a model's loss and bits per byte, on text or on a dataset.
 
-    Each document of a text follows a start token, so that all of its tokens are scored, each once.
+    Bits per byte can be compared between models with different vocabularies. Each document of a
+    text is preceded by a start token, so that every one of its tokens is scored once.
 
     >>> evaluate("HuggingFaceTB/SmolLM2-135M", "held-out.jsonl", limit=100).bits_per_byte
 
     Args:
         model: A causal model's hub name or folder, or an adapter.
-        on: The text to score, or a dataset, of which the trained tokens are scored.
-        seq_len: The most tokens of a text seen at once, if the model's context is no shorter.
-        limit: Read only the first N records, or rows of a dataset.
-        split: The part of a dataset to score.
-        batch_size: Rows, or windows of a text, at once.
+        on: The text to score, or a tokenmill dataset. Of a dataset, only the tokens with loss are
+            scored.
+        seq_len: For text: the length of the windows in which a long document is scored. The model's
+            context length is used if that is shorter.
+        limit: Score only the first N records of a text, or rows of a dataset.
+        split: The split of a dataset to score.
+        batch_size: The number of rows, or windows of text, in a forward pass.
     """
     loading.require_training_libraries()
     require_range("--seq-len", seq_len, 2)

@@ -56,14 +56,16 @@ def merge(
     dtype: Dtype = "float32",
     overwrite: bool = False,
 ) -> Merged:
-    """Fold an adapter into its base: a plain safetensors model, with the adapter's tokenizer.
+    """Merge an adapter into its base model, and write a plain model with the adapter's tokenizer.
 
     >>> merge("out/adapter", "out/merged", dtype="bfloat16").parameters
 
     Args:
         adapter: The output of `model train`.
-        base: Default: the model that the adapter names. One with too few rows is resized first.
-        dtype: The default is exact; 16 bits halve the size, and round small updates away.
+        base: The base model. It is resized first if it lacks the adapter's new tokens. Default: the
+            model that the adapter's configuration names.
+        dtype: The type of the saved weights. `float32` is exact. The 16-bit types halve the size,
+            but small updates are lost to rounding.
     """
     loading.require_training_libraries()
     require_choice("--dtype", dtype, get_args(Dtype))

@@ -48,15 +48,16 @@ def resize(
     start: embeddings.RowInit = "mean",
     overwrite: bool = False,
 ) -> Resized:
-    """Give a causal model an embedding row for each token that a tokenizer adds to its own.
+    """Add an embedding row to a causal language model for each new token of a tokenizer.
 
     >>> resize("HuggingFaceTB/SmolLM2-135M", "out/smol-asm", "out/resized").new_tokens
 
     Args:
-        tokenizer: An extension of the model's tokenizer, which the new model carries.
-        start: With `mean`, a new row is the mean of the rows of the tokens that it replaces. `last`
-            moves an input row half way to the last of those, and an untied output row half way to
-            the first. `ends` is the same, but first unties a tied head.
+        tokenizer: An extension of the model's tokenizer. It is saved with the new model.
+        start: How to initialize a new token's rows from those of the old tokens that it replaces.
+            `mean` uses their mean. `last` moves the input row halfway from the mean to the last old
+            token, and an untied output row halfway to the first. `ends` does the same, but first
+            unties a tied head.
     """
     loading.require_training_libraries()
     require_choice("--start", start, get_args(embeddings.RowInit))

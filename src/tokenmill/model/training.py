@@ -161,33 +161,39 @@ def train(
 ) -> Trained:
     """Train a model on a dataset, with its loss masks and with packed documents kept apart.
 
-    The same call again resumes, or does nothing if it finished. For several processes, run
-    `torchrun --nproc-per-node N -m tokenmill model train`.
+    Running it again with the same arguments resumes an interrupted run, and does nothing after a
+    finished one. For several processes, run `torchrun --nproc-per-node N -m tokenmill model train`.
 
     >>> train("out/resized", "out/pairs", "out/adapter", epochs=2).val_loss
 
     Args:
-        output: The folder to write: an adapter, or with `full` a whole model.
-        tune: `lora` is LoRA and the rows of new and untrained tokens; `rows` is those alone;
-            `embeddings` is LoRA and all rows; `full` is every weight.
-        epochs: Passes over the training rows.
-        steps: Steps, in place of `epochs`.
-        batch_size: Rows at once, in each process.
-        accumulate: Batches that make one step.
-        learning_rate: The peak of a cosine schedule.
-        rows_learning_rate: The peak for those tokens' rows, with `lora`. Default: the same.
-        keep_writable: Keep new tokens that only prompts hold in the softmax. By default they become
-            read-only, and the model never writes them.
-        freeze_untrained: Do not look for tokens that the base model never learnt, such as reserved
-            chat markers. By default, those in the dataset are trained as new tokens are.
-        warmup: The share of steps before the peak.
+        output: The folder to write. It contains a PEFT adapter, or a whole model if `tune` is
+            `full`.
+        tune: What to train. `lora` trains LoRA, and the embedding rows of new and untrained tokens.
+            `rows` trains only those rows. `embeddings` trains LoRA, all embeddings and the head.
+            `full` trains every weight.
+        epochs: The number of passes over the training rows.
+        steps: The number of optimizer steps. It overrides `epochs`.
+        batch_size: The number of rows in a forward pass, in each process.
+        accumulate: The number of batches whose gradients are accumulated for one step.
+        learning_rate: The peak learning rate of the cosine schedule.
+        rows_learning_rate: A separate peak learning rate for the embedding rows of new and
+            untrained tokens, if `tune` is `lora`. Default: `learning_rate`.
+        keep_writable: Let the model generate new tokens even if they occur only in the dataset's
+            prompts. By default, such tokens become read-only, so the model never generates them.
+        freeze_untrained: Do not train the embeddings of tokens that the base model never learnt,
+            such as reserved chat markers. By default, those that occur in the dataset are trained
+            like new tokens.
+        warmup: The share of the steps that is used for learning rate warmup.
         weight_decay: AdamW's weight decay.
-        lora_rank: The rank of each update.
-        lora_alpha: Updates are scaled by alpha / rank.
-        lora_dropout: Dropout on the input of each update.
+        lora_rank: LoRA's rank.
+        lora_alpha: LoRA's alpha. Its updates are scaled by alpha / rank.
+        lora_dropout: The dropout rate on the input of each LoRA layer.
         attention: transformers' attention implementation, such as `sdpa`, `eager` or
-            `flash_attention_2`. `auto` is the last where it is installed and suits the model.
-        gradient_checkpointing: Spend time to save memory, even where a step would fit without.
+            `flash_attention_2`. `auto` uses FlashAttention-2 if it is installed and the GPU, the
+            precision and the model support it, and otherwise the model's default.
+        gradient_checkpointing: Always use gradient checkpointing. By default it is used only if a
+            step might not fit in memory without it.
         val_rows: Validate on at most this many rows.
         seed: The seed of every random choice.
     """

@@ -83,13 +83,13 @@ def count(
     >>> counted.tokens, counted.tokens_error, counted.sources[0].percentiles[99]
 
     Args:
-        inputs: Files, folders, globs, URLs, or - for standard input. Each also gets a count of its
-            own.
-        chat: Count conversations and trained tokens, as `sft` makes them.
-        sample: Estimate from this share of the records, such as 0.01.
+        inputs: Files, folders, globs, URLs, or - for standard input. The summary has a count for
+            each input, and the total.
+        chat: Read the input as chats, as `sft` does, and also count the tokens that have loss.
+        sample: Estimate the counts from this share of the records, such as 0.01.
         seed: The seed that chooses the sample.
-        field: The field with the text, or a dotted path. Several are joined by an empty line.
-            Default: text or content.
+        field: The field that contains the text. It may be a dotted path. The texts of several
+            fields are joined by an empty line. Default: text or content.
     """
     if sample is not None and not 0 < sample <= 1:
         raise TokenmillError(

@@ -78,25 +78,27 @@ def pretrain(
 ) -> DatasetSummary:
     """Tokenize, shuffle and pack text into pretraining rows.
 
-    Calling it again with the same arguments resumes, or does nothing if it had finished. With
-    `overwrite`, only the input that has changed is tokenized.
+    Running it again with the same arguments resumes an interrupted run, and does nothing after a
+    finished one. With `overwrite`, only the input that has changed is tokenized again.
 
     >>> summary = pretrain("corpus/*.jsonl.zst", "openai-community/gpt2", "out", seq_len=1024)
     >>> summary.splits["train"].tokens
 
     Args:
-        pack: `concat` cuts rows anywhere; `best-fit` never cuts a document that fits, and is
-            always used with --fim.
+        pack: How documents are packed into rows. `concat` cuts a document wherever a row ends.
+            `best-fit` cuts only documents that are longer than a row, and is always used with
+            --fim.
         seed: The seed of the shuffle, and of the random choices of --join-by and --fim.
-        join_by: Make one document of the records that agree on this field, such as a repository's
-            files. They come in random order, each after its path.
-        path_field: With --join-by, the field with a file's path. Default: path.
-        fim: The share of samples to rearrange for fill-in-the-middle. Long texts are first divided
-            into samples that fit a row.
-        fim_spm: The share of the rearranged samples that has the suffix first.
-        fim_tokens: The three markers, by text or id. Default: the tokenizer's own.
-        field: The field with the text, or a dotted path. Several are joined by an empty line.
-            Default: text or content.
+        join_by: Join the records that have the same value of this field into one document, such as
+            the files of one repository. The files are in random order, and each is preceded by its
+            path.
+        path_field: With --join-by, the field that contains a file's path. Default: path.
+        fim: The share of samples to rearrange for fill-in-the-middle (FIM). Long texts are first
+            divided into samples that fit a row.
+        fim_spm: The share of FIM samples that use the suffix-prefix-middle order.
+        fim_tokens: The three FIM marker tokens, as text or ids. Default: the tokenizer's own.
+        field: The field that contains the text. It may be a dotted path. The texts of several
+            fields are joined by an empty line. Default: text or content.
     """
     require_choice("--pack", pack, ("concat", "best-fit"))
     if fim:

@@ -108,9 +108,11 @@ def split(
     >>> summary.pieces, summary.fill
 
     Args:
-        output: The file to write, or - for standard output. One named .gz or .zst is compressed.
-        field: The field with the text. Default: text or content.
-        file_field: Give each line a field of this name, with the file that it came from.
+        output: The file to write, or - for standard output. It is compressed if its name ends in
+            .gz or .zst.
+        field: The field that contains the text. Default: text or content.
+        file_field: Add a field with this name to each piece, containing the input file that it came
+            from.
     """
     rules = RejectionRules(strict=strict, max_rejected=max_rejected)
     pool = Workers(count=workers, executor=executor)

@@ -47,16 +47,17 @@ def repack(
 ) -> DatasetSummary:
     """Give a dataset a new row length, packing or shuffle, without tokenizing again.
 
-    The rows are those that building with these options would give.
+    The rows are the same as if the dataset had been built with these options.
 
     >>> repack("out", "out-8k", seq_len=8192, pack="best-fit")
 
     Args:
-        seq_len: Tokens in a row. Default: as before.
-        pack: How documents fill rows. Default: as before.
-        seed: The seed of the shuffle. Default: as before.
+        seq_len: The number of tokens in each row. Default: unchanged.
+        pack: How documents are packed into rows. Default: unchanged.
+        seed: The seed of the shuffle. Default: unchanged.
         max_tokens: Train only on documents that have at most this many tokens.
-        compact: Copy only the documents that the rows use, instead of linking all the shards.
+        compact: Copy only the documents that the rows use. By default, the new dataset links to all
+            of the source's token files.
     """
     limits = LengthLimits.parse(min_tokens, max_tokens)
     dataset_output = DatasetOutput(output, overwrite=overwrite)

@@ -63,16 +63,17 @@ class Verified(msgspec.Struct):
 def verify(
     dataset: DatasetFolder, *, retokenize: bool = False, workers: int | None = None
 ) -> Verified:
-    """Check that a dataset is as it was written. If it is not, the error names the file.
+    """Check that no file of a dataset is missing or damaged. The error names any that is.
 
-    It also warns of leaks: training documents with the same tokens as a validation document.
-    For a URL, every file is read from there, even if the cache has a copy.
+    It also warns of leaks, which are training documents with the same tokens as a validation
+    document. For a dataset at a URL, it reads the remote files, even if the cache has a copy.
 
     >>> verify("out", retokenize=True).documents
 
     Args:
-        retokenize: Read the input again, and compare every document with the reference's ids.
-            Imported documents are compared with the ids that they were imported from.
+        retokenize: Also tokenize the original input again with the tokenizer's own library, and
+            compare the ids of every document. Imported documents are compared with the files that
+            they were imported from.
     """
     folder = local_folder(dataset, recheck=True)
     name = public_name(dataset) if is_remote(dataset) else str(folder)

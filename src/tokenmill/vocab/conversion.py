@@ -128,13 +128,14 @@ def convert(
     Args:
         source: A tiktoken rank file, a tekken.json, a vocab.json with its merges.txt, a
             SentencePiece model, or a folder or hub name with one of them.
-        pattern: How ranks or merges cut text into words: gpt2, cl100k, o200k, llama3, qwen2, kimi,
-            nanochat, or a regular expression as tiktoken takes it.
-        special: Special tokens. One without an id keeps its id in the vocabulary, or else takes the
-            next after the highest.
-            Default: those that the source's folder declares, or the usual ones for the pattern.
-        bos: The token to put before each text. Default: as the source does.
-        eos: The token that ends a document. Default: the source's.
+        pattern: The pre-tokenizer pattern that splits text into words, which rank and merge files
+            do not record: gpt2, cl100k, o200k, llama3, qwen2, kimi, nanochat, or a regular
+            expression in tiktoken's syntax.
+        special: A special token. Without =ID, it keeps its id if it is in the vocabulary, and
+            otherwise gets the next id after the highest. Default: those that the source's folder
+            declares, or the usual ones for the pattern.
+        bos: The token to put before each text. Default: the source's, if it adds one.
+        eos: The token that ends a document. Default: the source's EOS.
     """
     special_tokens = as_list(special)
     destination = tokenizer_output(output, overwrite=overwrite)

@@ -170,10 +170,11 @@ def build(
     executor: ExecutorChoice = "local",
     overwrite: bool = False,
 ) -> BuildSummary:
-    """Compile and disassemble each C file of a folder: a JSON line for each function and level.
+    """Compile and disassemble a folder of C, to make pairs of assembly and source.
 
-    The same call again resumes and retries files that timed out, or does nothing if it finished.
-    With `overwrite`, a file is compiled again only if it, or something it includes, has changed.
+    It writes a JSON line for each function at each optimization level. Running it again with the
+    same arguments resumes an interrupted run, and retries files that timed out. With `overwrite`, a
+    file is compiled again only if it, or something that it includes, has changed.
 
     >>> build("newlib", "asm.jsonl", cflags="-I libc/include", func0=True).records
 
@@ -181,15 +182,18 @@ def build(
         root: A folder with C files, at any depth.
         output: The file to write.
         cflags: Flags for the compiler. Include folders may be relative to `root`.
-        compile_commands: A compile_commands.json with each file's flags, or `none`. Default: the
-            one in `root` or in its `build` folder, if there is one.
+        compile_commands: A compile_commands.json with each file's flags, or `none` to use no such
+            file. Default: the one in `root` or in its `build` folder, if there is one.
         compiler: gcc, clang, a cross compiler or a path.
         opt: Optimization levels. Default: O0,O1,O2,O3.
         only: Compile only the files or folders under `root` that match these patterns.
-        func0: Rename each function to func0, in its listing and its C.
-        listing: `labelled` has labels for addresses, and the constants that a function reads.
-        comments: Keep the comments in the C. A model cannot infer them from a listing.
-        timeout: Seconds for one compilation.
+        func0: Rename each function to func0, in both its assembly and its C, as LLM4Decompile's
+            benchmark does.
+        listing: The form of the assembly. `raw` has objdump's addresses. `labelled` has labels
+            instead, and also lists the constants that the function reads.
+        comments: Keep the comments in the C, which is the default. A model cannot infer comments
+            from assembly.
+        timeout: The time limit for one compilation, in seconds.
     """
     out = _CorpusOutput(output, overwrite=overwrite)
     pool = Workers(workers, executor)

@@ -64,7 +64,7 @@ def lines(
     max_rejected: float = 0.1,
     overwrite: bool = False,
 ) -> LinesSummary:
-    """Write one instruction a line, as a SentencePiece trainer wants them.
+    """Write assembly as plain text with one instruction per line, to train SentencePiece on.
 
     >>> lines("asm.jsonl", "lines.txt").instructions
 

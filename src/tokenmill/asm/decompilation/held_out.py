@@ -55,15 +55,16 @@ class HeldOut(msgspec.Struct):
 def held_out(
     records: str | Path, dataset: DatasetFolder, output: OutputFile, *, overwrite: bool = False
 ) -> HeldOut:
-    """Write the `asm build` records that a dataset has in validation, to decompile and score.
+    """Write the `asm build` records that are in a dataset's validation split, for scoring.
 
-    A function whose C is also in training, as one from a shared header may be, is left out.
+    A function is left out if the training split has the same C, as can happen with a function from
+    a shared header.
 
     >>> held_out("asm.jsonl", "out/pairs", "held-out.jsonl").records
 
     Args:
         records: The output of `asm build`.
-        dataset: The dataset that `sft` made of them, or a mix that includes it.
+        dataset: The dataset that `sft` made from those records, or a mix that includes it.
         output: The file to write.
     """
     out = FileOutput(output, overwrite=overwrite)

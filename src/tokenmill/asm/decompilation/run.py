@@ -152,35 +152,42 @@ def decompile(
     sandbox: bool = True,
     overwrite: bool = False,
 ) -> Decompiled:
-    """Have a model turn each function of some assembly into C.
+    """Decompile each function of a binary, or of assembly text, to C with a model.
 
-    Each answer is compiled in a sandbox, and its code is compared with the input's. The same call
-    again resumes, or does nothing if it finished.
+    Each answer is compiled in a sandbox, and the resulting code is compared with the input's.
+    Running it again with the same arguments resumes an interrupted run, and does nothing after a
+    finished one.
 
     >>> decompile("out/merged", "a.out", "main.c", function="main").endings
 
     Args:
         model: A causal language model's hub name or folder, or an adapter. With an endpoint, it is
             the name under which the model is served.
-        input: A benchmark, a listing, an object file or a binary.
-        output: The file to write: JSON Lines that `score` reads, or commented C if it ends in .c.
-        function: Decompile only the functions of these names.
-        address: Decompile only the functions that contain these addresses of a binary.
-        func0: Show each function to the model as func0. A model that tokenmill trained on that name
-            gets it anyway.
-        listing: The form of the listings. Default: the one that the model was trained on, or `raw`.
+        input: An object file, a program, a library, assembly text, the records of `asm build`, or a
+            benchmark in LLM4Decompile's format.
+        output: The file to write. It is JSON Lines, which `decompile score` reads, or a C file if
+            its name ends in .c.
+        function: Decompile only the function with this name.
+        address: Decompile only the function that contains this address of a binary.
+        func0: Rename each function to func0 in the prompt. This is automatic for a model that
+            tokenmill trained on that name.
+        listing: The form of the assembly in the prompt. Default: the form that the model was
+            trained on, or else `raw`.
         limit: Decompile only the first N functions.
         endpoint: Use this OpenAI-compatible server, such as http://localhost:8000/v1. The API key
             is read from OPENAI_API_KEY.
-        samples: Draw up to N answers for each function, the first greedily, and keep the one that
-            compiles to the closest code. An exact match ends the search.
+        samples: Generate up to N answers for each function, and keep the one that compiles to the
+            code closest to the input. The first is greedy, and an exact match ends the search.
         temperature: The temperature of every sample but the first.
         seed: The seed of the samples.
-        compiler: The compiler for the answers, ideally the one that made the input. Default: gcc.
-        cflags: More flags for it, such as the input's -march.
-        max_new_tokens: The most tokens in an answer.
-        batch_size: Prompts in a batch, or with an endpoint, requests in progress at once.
-        sandbox: Isolate the compiler. Without this, the C that it compiles can read your files.
+        compiler: The compiler for the answers, ideally the one that compiled the input. Default:
+            gcc.
+        cflags: More flags for that compiler, such as the -march that the input was built with.
+        max_new_tokens: The maximum number of tokens in an answer.
+        batch_size: The number of prompts in a batch. With an endpoint, it is the number of
+            concurrent requests.
+        sandbox: Run the compiler in a sandbox, which is the default. Without the sandbox, the
+            generated C can read your files while it is compiled.
     """
     server = Endpoint(endpoint, str(model)) if endpoint is not None else None
     if server is None:

@@ -77,26 +77,29 @@ def score(
     sandbox: bool = True,
     overwrite: bool = False,
 ) -> Scored | Matched:
-    """Compile each answer in a sandbox, and run its test or compare its instructions.
+    """Compile each decompiled function in a sandbox, and run its test or compare its code.
 
-    An answer to a benchmark passes if the task's test runs to its end. An answer to an `asm build`
-    record is compiled in its function's place under `root`. A task without an answer fails.
+    For a benchmark, an answer passes if the task's test runs to its end. For the records of `asm
+    build`, the answer replaces the function in a copy of its source file, and passes if it compiles
+    to the same instructions. A task without an answer fails.
 
     >>> score("benchmark.json", "answers.jsonl").total.executable
     >>> score("held-out.jsonl", "answers.jsonl", root="newlib").total.same
 
     Args:
-        benchmark: Records with task_id, type, c_func and c_test, as LLM4Decompile's, or those of
-            `asm build`.
+        benchmark: A benchmark in LLM4Decompile's format, with the fields task_id, type, c_func and
+            c_test, or the records of `asm build`.
         answers: The output of `decompile run`.
         root: For the records of `asm build`: the folder that it compiled.
         output: Write each task's result to this file.
-        field: The answers' field with the C.
+        field: The field of `answers` that contains the C.
         limit: Score only the first N tasks.
-        compiler: A name or a path. Default: the system's gcc, or the one that the records name.
-        timeout: Seconds for each step of a task.
-        workers: Tasks at once. Default: one for each core.
-        sandbox: Isolate the generated C. Without this, it can do whatever you can.
+        compiler: The compiler's name or path. Default: the system's gcc for a benchmark, and
+            otherwise the compiler that the records name.
+        timeout: The time limit for each compilation and each test run, in seconds.
+        workers: The number of tasks to score in parallel. Default: one for each core.
+        sandbox: Compile and run the generated C in a sandbox, which is the default. Without the
+            sandbox, it runs with your permissions.
     """
     require_range("--timeout", timeout, 0.01, _SECONDS_IN_A_DAY)
     threads = Workers(workers).cores

@@ -85,29 +85,31 @@ def import_tokens(
     executor: ExecutorChoice = "local",
     overwrite: bool = False,
 ) -> DatasetSummary:
-    """Make a dataset from token ids that another tool wrote, without changing any.
+    """Make a dataset from token ids that another tool wrote, without changing the ids.
 
-    An id outside the vocabulary is an error, and ids that do not look like the tokenizer's give a
-    warning. Calling it again with the same arguments resumes, or does nothing if it had finished.
+    An id outside the vocabulary is an error. Ids that seem to come from another tokenizer cause a
+    warning. Running it again with the same arguments resumes an interrupted run, and does nothing
+    after a finished one.
 
     >>> summary = import_tokens("corpus_text_document", "openai-community/gpt2", "out")
     >>> summary.splits["train"].tokens
 
     Args:
-        inputs: Files, folders, globs or URLs: Megatron's .bin and .idx or their prefix, the .bin of
-            nanoGPT or llm.c, OLMo's .npy, datatrove's .ds, or records with input_ids.
+        inputs: Files, folders, globs or URLs. They may be Megatron's .bin and .idx files or their
+            common prefix, the .bin files of nanoGPT or llm.c, OLMo's .npy, datatrove's .ds, or
+            records with an input_ids field.
         tokenizer: The tokenizer that made the ids: a hub name, a folder, or one tokenizer file.
-        pack: How documents fill rows. `auto` is `best-fit` if there are loss masks, and otherwise
-            `concat`.
+        pack: How documents are packed into rows. `auto` is `best-fit` if the input has loss masks,
+            and `concat` otherwise.
         val: The share of documents held out for validation. It is not used if the input has both
             training and validation files, which keep their splits.
         dedup: Drop documents that have the same tokens as an earlier one.
         dtype: The type of the ids in files that do not record it. Default: uint16 if the vocabulary
             fits, else uint32.
-        bos: The token with which the documents start, if any. Files without an index are then
-            divided before this token, and not after the EOS.
-        eos: The token with which the documents end. Default: the tokenizer's.
-        field: The field, or dotted path, with a record's ids.
+        bos: The token that starts each document, if any. Files without a document index are then
+            divided before this token, instead of after the EOS.
+        eos: The token that ends each document. Default: the tokenizer's EOS.
+        field: The field that contains a record's ids. It may be a dotted path.
     """
     dataset_output = DatasetOutput(output, overwrite=overwrite)
     build_options = BuildOptions(

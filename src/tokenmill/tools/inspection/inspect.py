@@ -79,14 +79,17 @@ def inspect(
 
     Args:
         dataset: A dataset's folder or URL, or the output of `model train`.
-        split: The split to look at.
-        row: Give this row as text, with its trained tokens marked.
-        step: List what is in the batch of this step, or of a range such as 40-42. Steps count from
-            0, so step N in the log of `model train` is N-1 here.
-        batch_size: With `step`, the loader's batch size over all ranks. A run has its own.
-        seed: With `step`, the loader's seed. A run has its own.
-        trained_on: The dataset of a run, if it has moved or the run did not record its place.
-        html: Write a self-contained page, with a few sample rows. It replaces only an earlier page.
+        split: The split to show.
+        row: Print this row as text, and mark the tokens that have loss.
+        step: List the contents of the batch at this training step, or at a range of steps such as
+            40-42. Steps count from 0, so step N in the log of `model train` is N-1 here.
+        batch_size: With `step`, the loader's global batch size. It is not needed for the output of
+            `model train`, which records it.
+        seed: With `step`, the loader's seed. It is not needed for the output of `model train`.
+        trained_on: For the output of `model train`: the dataset that it trained on. It is needed
+            only if the dataset has moved, or the run did not record its path.
+        html: Write a self-contained HTML report with a few sample rows. An existing file is
+            replaced only if it is an earlier report.
     """
     page = None if html is None else PageOutput(html)
     steps = None if step is None else parse_steps(step)

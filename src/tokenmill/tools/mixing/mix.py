@@ -92,30 +92,37 @@ def mix(
 ) -> DatasetSummary:
     """Blend datasets by their share of tokens, or by epochs.
 
-    Each source's documents are repeated or sampled until it has its share. The validation split
-    has every source's validation documents, once.
+    Each source's documents are repeated or sampled until the source has its share of the tokens.
+    The validation split contains every source's validation documents once.
 
-    With `after`, the mix is the next stage of a run. Each source continues where the earlier stages
-    stopped, and repeats nothing until it is used up. Validation stays exactly as it was.
+    With `after`, the mix is the next stage of a training run. Each source continues where the
+    earlier stages stopped, and repeats no document until it has used them all. The validation split
+    stays exactly as it was.
 
     >>> mix({"web": 0.7, "code": 0.3, "books": "2x"}, "main", tokens="1B")
     >>> mix({"web": 0.4, "maths": 0.6}, "annealing", tokens="100M", after="main")
 
     Args:
-        datasets: Each dataset's folder, with its weight, or with its epochs as in books=2x.
-        tokens: Training tokens in all, such as 400k, 2.5B or 1e9. Weights divide what the epochs
-            leave. Default: those epochs, and as many as the other sources have unused.
-        after: The dataset of the stage before this one. What it and its own earlier stages trained
-            on counts as used.
-        state: A loader's saved state, as JSON, if training on that stage stopped early. Only the
-            rows that the loader had given out then count as used.
+        datasets: Each dataset's folder with its weight, as in web=0.7, or with its number of
+            epochs, as in books=2x.
+        tokens: The total number of training tokens, such as 400k, 2.5B or 1e9. Sources that are
+            given in epochs get their tokens first, and the weights divide the rest. Default: the
+            tokens of those epochs, plus as many as the weighted sources have not yet used.
+        after: The dataset of the previous stage. Everything that it and the stages before it
+            trained on counts as used.
+        state: The loader's saved state, as a JSON file, if training on the previous stage stopped
+            early. Only the rows that the loader had returned by then count as used.
         max_tokens: Train only on documents that have at most this many tokens.
-        seq_len: Tokens in a row. Default: the earlier stage's, or the longest of the sources'.
-        pack: How documents fill rows. Default: `none` for pairs, `concat` if every source has it,
-            else `best-fit`. A later stage packs like the one before, if it can.
+        seq_len: The number of tokens in each row. Default: that of the previous stage, or else the
+            longest among the sources.
+        pack: How documents are packed into rows. Default: `none` for preference pairs, `concat` if
+            every source uses it, and `best-fit` otherwise. A later stage is packed like the
+            previous one where possible.
         seed: The seed of the sample and of the shuffle.
-        dedup: Drop exact duplicates across the sources. One in validation is kept, or the first.
-        workers: Processes that search for the test sets. Default: one for each core.
+        dedup: Drop exact duplicates across the sources. The copy in validation is kept if there is
+            one, and otherwise the first.
+        workers: The number of processes that search for the test sets of `exclude`. Default: one
+            for each core.
     """
     shares = read_shares(datasets)
     pool = Workers(count=workers)

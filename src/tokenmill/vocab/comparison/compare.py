@@ -57,17 +57,19 @@ def compare(
     strict: bool = False,
     max_rejected: float = 0.1,
 ) -> Comparison:
-    """Compare tokenizers on a corpus, by the tokens that they need and the text that they change.
+    """Compare how many tokens several tokenizers need for a corpus, and how they differ.
 
     >>> compare(["openai-community/gpt2", "out/gpt2-asm"], on="asm.jsonl").tokenizers[1].saving
 
     Args:
-        tokenizers: The tokenizers. The first is the one to compare against.
-        on: The corpus to encode, all of it.
-        general: Text that should not change. Default: Python's language reference.
-        words: Show how each of these texts is tokenized.
+        tokenizers: The tokenizers to compare. The first is the baseline.
+        on: The corpus. All of it is encoded.
+        general: General text, on which to measure how many of the baseline's tokens change.
+            Default: Python's language reference.
+        words: Show how each tokenizer splits this text.
         curve: Also measure the saving against the number of new tokens.
-        html: Write a self-contained page, with that curve. It replaces only an earlier page.
+        html: Write a self-contained HTML report, with a plot of the saving against the number of
+            new tokens. An existing file is replaced only if it is an earlier report.
     """
     if isinstance(tokenizers, str | Path) or not tokenizers:
         raise TokenmillError("Give a list of tokenizers, with the one to compare against first.")

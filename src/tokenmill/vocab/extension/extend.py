@@ -80,23 +80,28 @@ def extend(
     """Add to a tokenizer the tokens that shorten a corpus most. Old ids never change.
 
     With `inputs`, `new_tokens` is required, and the base must be a BPE. Without a corpus, it adds
-    only the `special` tokens, and refuses the options that choose which tokens to learn.
+    only the `special` tokens, and the options for learning tokens are an error.
 
     >>> extend("HuggingFaceTB/SmolLM2-135M", "newlib.jsonl", "out", new_tokens=1892, domain="asm")
     >>> extend("openai-community/gpt2", output="out", special=["<|im_start|>", "<|im_end|>"])
 
     Args:
-        new_tokens: How many tokens to learn from `inputs`. They are those that shorten it most.
-        domain: `asm` makes tokens of up to a whole line of x86, and protects general text.
-        line_pattern: Make tokens of up to a whole line, for lines that match this in full.
-        portable: Make ordinary added tokens, which vLLM and llama.cpp match as training did. They
-            save somewhat less. It needs a domain or a line pattern.
-        guard: General text in which no new token may occur.
-        keep_digits: Let no new token have a digit.
-        keep_constants: Leave assembly's immediates and literals in the base's tokens.
-        keep_pattern: Leave whatever this matches in the base's tokens, in any domain.
-        special: Special tokens to add after the learned ones, and beyond their number.
-        val: The share of text held out to measure the saving.
+        new_tokens: How many tokens to learn from `inputs`.
+        domain: `asm` learns tokens of up to a whole line of x86 assembly, and avoids changing how
+            other text is tokenized.
+        line_pattern: Learn tokens of up to a whole line, from the lines that this regular
+            expression matches in full.
+        portable: Store the new tokens as ordinary added tokens, so that vLLM and llama.cpp produce
+            the same ids as in training. They shorten the text somewhat less. It needs `domain` or
+            `line_pattern`.
+        guard: Text whose tokenization must not change. No token that occurs in it is added.
+        keep_digits: Add no token that contains a digit, so numbers are tokenized as before.
+        keep_constants: Tokenize the immediate values and literals in assembly as before, so that
+            the model can copy them.
+        keep_pattern: Add no token that covers a match of this regular expression in the corpus.
+        special: A special token to add after the learned ones. It does not count towards
+            `new_tokens`.
+        val: The share of the text that is held out to measure how many tokens are saved.
         seed: The seed of the sample and of the held-out share.
     """
     if output is None:

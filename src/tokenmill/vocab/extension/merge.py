@@ -90,13 +90,13 @@ def merge(
 ) -> MergeSummary:
     """Append to one SentencePiece model the tokens that only another has. Old ids never change.
 
-    The two models must both be BPE, or both unigram. `extend` saves more tokens, and changes less
-    of other text.
+    The two models must both be BPE, or both unigram. Prefer `tokenizer extend`, which shortens the
+    domain's text more, and changes the tokens of other text less.
 
     >>> merge("llama/tokenizer.model", "chinese.model", "out").new_tokens
 
     Args:
-        other: The model to take tokens from.
+        other: The SentencePiece model to take tokens from.
     """
     destination = tokenizer_output(output, overwrite=overwrite)
     with destination.open(inputs=local_paths(base, other)):

@@ -93,26 +93,30 @@ def train(
     max_rejected: float = 0.1,
     overwrite: bool = False,
 ) -> TrainSummary:
-    """Train a new tokenizer, and write its folder. The defaults lose no text.
+    """Train a new tokenizer, and write its folder.
 
     The options that are marked "For SentencePiece" are an error with any other `kind`. `bpe` and
-    `sentencepiece` learn from a sample. `chars` reads all of the input, and ignores `sample_mb`,
-    `seed` and `split_digits` with a warning.
+    `sentencepiece` learn from a sample of the input. `chars` reads all of the input, and ignores
+    `sample_mb`, `seed` and `split_digits` with a warning.
 
     >>> train("corpus.jsonl", "out", kind="bpe", vocab_size=16_000).special_tokens
 
     Args:
-        kind: `bpe` is byte-level; `chars` has one token for each character, in Nano's format.
-        vocab_size: Tokens in all. Default: 32000, or for `chars` every character.
-        special: More special tokens.
-        split_digits: Make one token of each digit.
-        model_type: For SentencePiece: the model. Default: `bpe`.
-        character_coverage: For SentencePiece: the share of characters with tokens. Default: 0.9995.
+        kind: `bpe` is a byte-level BPE. `sentencepiece` is a SentencePiece model. `chars` has one
+            token for each character, in Nano's format.
+        vocab_size: The total number of tokens. Default: 32000, or for `chars` one for every
+            character.
+        special: A special token to add to the default ones.
+        split_digits: Make each digit a token of its own.
+        model_type: For SentencePiece: the algorithm. Default: `bpe`.
+        character_coverage: For SentencePiece: the share of the input's characters that get a token
+            of their own. Default: 0.9995.
         dummy_prefix: For SentencePiece: put a space before each text. Default: no.
         byte_fallback: For SentencePiece: encode rare characters as bytes. Default: yes.
-        normalization: For SentencePiece: all but `identity`, the default, lose text.
+        normalization: For SentencePiece: the Unicode normalization. With any but the default,
+            `identity`, decoding may not restore the original text.
         collapse_spaces: For SentencePiece: read consecutive spaces as one. Default: no.
-        max_lines: For SentencePiece: lines to sample. Default: 10 million.
+        max_lines: For SentencePiece: the maximum number of lines to sample. Default: 10 million.
         seed: The seed of the sample.
     """
     require_choice("--kind", kind, ("bpe", "sentencepiece", "chars"))
