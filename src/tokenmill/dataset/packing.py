@@ -22,8 +22,10 @@ from tokenmill.dataset.tables import SPAN, Table, concatenate
 
 # How many pieces are packed together, which bounds the memory.
 WINDOW = 2**17
-_TOLERATED_PADDING = 0.005  # as a share of the tokens
-_SMALLEST_GAP_FILLED = 1 / 32  # as a share of a row
+# Above this share of padding, documents that are longer than a row are cut further to fill gaps.
+_TOLERATED_PADDING = 0.005
+# As a share of a row. Filling a narrower gap would cut off a piece with almost no context.
+_SMALLEST_GAP_FILLED = 1 / 32
 
 
 class Packed(NamedTuple):

@@ -18,6 +18,7 @@ from tokenmill.sources.formats import FORMATS
 from tokenmill.sources.guesses import STRINGS_AS_DOCUMENTS, STRINGS_AS_PATHS, Guess
 from tokenmill.sources.input_file import CODE_PREFIX, is_url
 
+# How many of an iterable's first items are examined to tell paths from documents.
 _ITEMS_SAMPLED = 100
 # What file systems allow for one name in a path.
 _LONGEST_FILE_NAME = 255

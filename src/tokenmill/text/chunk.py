@@ -111,6 +111,7 @@ class Splitter:
         new_tokens = self._room - overlap
         # How many tokens a piece may give up to end at a better boundary.
         self._slack = max(new_tokens // 12, min(new_tokens // 2, 16))
+        # The cut before a text's last piece moves earlier if that piece would have fewer tokens.
         self._shortest_last_piece = max(new_tokens // 10, min(new_tokens // 4, 16))
 
     def split(self, texts: Sequence[str]) -> list[Iterator[Span]]:

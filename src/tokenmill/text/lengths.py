@@ -12,6 +12,7 @@ from tokenmill.dataset.tables import SPAN
 
 PERCENTILES = (50, 90, 95, 99, 100)
 _USUAL_ROW_LENGTHS = tuple(2**power for power in range(9, 18))
+# The padding of best-fit is estimated by packing at most this many documents, to keep it quick.
 _MOST_DOCUMENTS_PACKED = 2000
 _MOST_ROWS_PACKED_OF_A_DOCUMENT = 16
 

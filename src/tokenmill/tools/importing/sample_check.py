@@ -30,7 +30,7 @@ _FEWEST_WINDOWS_OF_A_FILE = 4
 _EDGE_TOKENS = 3
 # Text is often encoded a line or a sentence at a time, which changes the tokens at those seams.
 _SEAM = re.compile(rb"[\n.!?]|\A\s+\Z")
-# docs/importing.md has the shares that were measured for right and wrong tokenizers.
+# docs/checks.md has the shares that were measured for right and wrong tokenizers.
 _TOLERATED_SHARE = 0.025
 _TOLERATED_CHANGES = 8
 # The upper 16 bits of a 32-bit id are at most this, in a vocabulary of up to 524,288 tokens.
