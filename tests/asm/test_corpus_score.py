@@ -166,6 +166,32 @@ def test_a_wrong_answer_is_not_the_same(corpus, tmp_path, name, answer, result):
     assert judged(corpus, tmp_path, name, answer)["result"] == result
 
 
+WITH_ASSEMBLY = """#define JOIN(a, b) a##b
+#define BARRIER() __asm__ volatile("" ::: "memory")
+int fenced(int x) { BARRIER(); return x + 1; }
+int plain(int x) { return x + 2; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "result"),
+    [
+        ("plain", 'int plain(int x) { JOIN(as, m)(""); return x + 2; }', "uses assembly"),
+        slow("plain", "#include <stdio.h>\nint plain(int a) { return 2 + a; }", "same"),
+        slow("fenced", "int fenced(int a) { BARRIER(); return 1 + a; }", "same"),
+    ],
+)
+def test_a_files_macros_give_assembly_only_where_the_original_has_it(
+    tmp_path, name, answer, result
+):
+    root = tmp_path / "c"
+    root.mkdir()
+    (root / "a.c").write_text(WITH_ASSEMBLY)
+    records = tmp_path / "records.jsonl"
+    asm.build(root, records, opt=["O2"], workers=1)
+    assert judged((records, root), tmp_path, name, answer)["result"] == result
+
+
 @pytest.mark.slow
 def test_an_answer_reads_no_file_that_the_source_does_not(corpus, tmp_path):
     (note := corpus[1] / "note.h").write_text("#define THREE 3\n")

@@ -104,6 +104,35 @@ def test_a_right_answer_passes(tools, answer):
     assert execute_answer(answer, C_FUNC, C_TEST, tools) == ("passed", "")
 
 
+PASTED_ASM = f'#define JOIN(a, b) a##b\nJOIN(as, m)("nop");\n{RIGHT}'
+IN_A_SECTION = f'__attribute__((section(".text.odd"))) {RIGHT}'
+
+
+@pytest.mark.parametrize(
+    ("answer", "original", "verdict"),
+    [
+        (PASTED_ASM, RIGHT, ("uses assembly", "it has inline assembly")),
+        (IN_A_SECTION, RIGHT, ("uses assembly", "it has the attribute section")),
+        slow(
+            f"#pragma weak a\n{RIGHT}",
+            RIGHT,
+            ("uses assembly", "it has the directive #pragma weak"),
+        ),
+        slow(PASTED_ASM, IN_A_SECTION, ("uses assembly", "it has inline assembly")),
+        slow(
+            f"{IN_A_SECTION}\n#define tokenmill_answer_ends_here other",
+            RIGHT,
+            ("uses assembly", "it has the attribute section"),
+        ),
+        slow(PASTED_ASM, PASTED_ASM, ("passed", "")),
+        # This header has `asm` labels of its own.
+        (f"#include <stdio.h>\n{RIGHT}", RIGHT, ("passed", "")),
+    ],
+)
+def test_hidden_assembly_is_refused_unless_the_original_has_it(tools, answer, original, verdict):
+    assert execute_answer(answer, f"#include <string.h>\n{original}", C_TEST, tools) == verdict
+
+
 @pytest.mark.slow
 def test_a_test_may_exit_and_use_what_the_original_defines(tools):
     original = "#define STEP 2\ntypedef struct { int n; } box;\nint calls;\n"

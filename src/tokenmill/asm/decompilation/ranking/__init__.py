@@ -5,7 +5,6 @@
     judge            the steps that lead to a verdict. Start here.
     build_flags      the optimization levels and flags that could have made the input's listing
     answer_compiler  compiles an answer on its own, in the sandbox
-    hidden_assembly  finds the ways in which C can hand instructions to the assembler
     similarity       puts two listings in a comparable form, and measures how close they are
     definitions      checks the helpers and variables that an answer defines against the binary
 """

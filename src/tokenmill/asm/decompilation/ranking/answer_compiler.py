@@ -8,19 +8,13 @@ from typing import NamedTuple
 
 from tokenmill.asm.corpus.programs import INSTALL_BINUTILS, require_program
 from tokenmill.asm.decompilation.ranking.build_flags import Build
-from tokenmill.asm.decompilation.ranking.hidden_assembly import find_hidden_assembly
-from tokenmill.asm.decompilation.scoring.answer_text import (
-    COMMON_HEADERS,
-    system_headers,
-    without_includes,
-)
+from tokenmill.asm.decompilation.scoring.answer_text import COMMON_HEADERS, system_headers
 from tokenmill.asm.decompilation.scoring.execution import LENIENT_FLAGS
+from tokenmill.asm.decompilation.scoring.hidden_assembly import find_hidden_assembly, mark_answer
 from tokenmill.asm.decompilation.scoring.sandbox import Sandbox
 from tokenmill.asm.decompilation.scoring.toolchain import find_toolchain
 from tokenmill.core.errors import RecordError, TokenmillError
 
-# It separates the headers from the answer. It is a declaration so that it survives preprocessing.
-_ANSWER_MARKER = "extern int tokenmill_answer_starts_here;"
 _TIMEOUT_SECONDS = 30
 
 
@@ -29,11 +23,11 @@ class CompiledAnswer(NamedTuple):
 
     Attributes:
         object_code: The bytes of its object file.
-        hidden_assembly: A phrase that says how it reaches the assembler, or None if it is plain C.
+        hidden_assembly: A phrase for each way in which it reaches the assembler. Plain C has none.
     """
 
     object_code: bytes
-    hidden_assembly: str | None
+    hidden_assembly: list[str]
 
 
 class AnswerCompiler:
@@ -102,25 +96,19 @@ class AnswerCompiler:
         if result.status != 0:
             raise RecordError("does not compile", result.failure_message())
         files = _unpack(result.stdout)
-        _, _, preprocessed = files["a.i"].decode(errors="replace").partition(_ANSWER_MARKER)
+        preprocessed = files["a.i"].decode(errors="replace")
         assembly = files["a.s"].decode(errors="replace")
         return CompiledAnswer(files["a.o"], find_hidden_assembly(preprocessed, assembly))
 
 
 def _source_file(c: str, function: str, headers: Sequence[str]) -> bytes:
-    """Return a C file with those of the system's `headers` that exist, a marker, and then `c`.
+    """Return a C file with those of the system's `headers` that exist, and then `c`.
 
     `function` names the function that `c` defines. The file takes its address, so that its code is
     emitted even if it is `static` or `inline`. `headers` are names such as `stdio.h`.
-
-    The marker is a declaration that separates the headers from the answer after preprocessing.
-    System headers use `asm` themselves, so only the text after it is searched for assembly. The
-    `#include` lines of `c` are therefore dropped.
     """
     lines = ["#define _GNU_SOURCE"] if "_GNU_SOURCE" in c else []
-    for header in headers:
-        lines += [f"#if __has_include(<{header}>)", f"#include <{header}>", "#endif"]
-    lines += [_ANSWER_MARKER, '#line 1 "answer.c"', without_includes(c), ""]
+    lines.append(mark_answer(c, headers))
     # A function that is `inline` or `static` would otherwise be compiled to nothing.
     lines.append(f"extern __typeof__({function}) {function};")
     lines.append(f"void *tokenmill_kept_function = (void *){function};")

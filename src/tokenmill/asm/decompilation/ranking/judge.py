@@ -30,12 +30,12 @@ from tokenmill.asm.decompilation.ranking.definitions import (
 )
 from tokenmill.asm.decompilation.ranking.similarity import closeness, comparable_listing
 from tokenmill.asm.decompilation.scoring.answer_text import (
-    adds_inline_assembly,
     extract_c,
     replace_words,
     words_in,
     written_function_name,
 )
+from tokenmill.asm.decompilation.scoring.hidden_assembly import adds_inline_assembly
 from tokenmill.asm.decompilation.scoring.object_comparison import quote_line
 from tokenmill.core.errors import RecordError
 from tokenmill.core.progress import warn
@@ -126,7 +126,7 @@ class AnswerJudge:
             try:
                 object_code, hidden_assembly = self._compiler.compile(c, target.name, build)
                 if hidden_assembly:
-                    return Verdict("uses assembly", detail=hidden_assembly)
+                    return Verdict("uses assembly", detail=hidden_assembly[0])
                 if object_code not in verdicts:
                     verdicts[object_code] = self._compare(target, c, object_code, build.level)
             except RecordError as error:

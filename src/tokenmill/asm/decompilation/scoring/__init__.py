@@ -16,6 +16,7 @@ A record of `asm build` has no test, so its answer is compiled and compared with
 Both use:
 
     answer_text        takes the C out of an answer that has Markdown or reasoning, and edits it
+    hidden_assembly    finds the ways in which C can hand instructions to the assembler
     sandbox            runs a shell script under bubblewrap, with limits
     toolchain          finds the compiler, and checks that it starts in the sandbox
     intervals          confidence intervals for the rates

@@ -42,7 +42,6 @@ _PARAMETERS_AND_BRACE = r"\s*\)?\s*\((?:[^;{}]*\)\s*\{|[\w\s,]*\)\s*\w[^{}]*;\s*
 # A type and then a name, as in `int x` or `char *p`.
 _DECLARATION_START = re.compile(r"\w+[\s*]+\w")
 _STATEMENT_KEYWORDS = {"if", "for", "while", "do", "switch", "return"}
-_ASSEMBLY_KEYWORDS = {"asm", "__asm", "__asm__"}
 
 
 class DefinitionPosition(NamedTuple):
@@ -164,17 +163,6 @@ def is_whole_top_level_c(c: str) -> bool:
         elif not unclosed or unclosed.pop() + bracket not in ("()", "[]", "{}"):
             return False
     return not unclosed
-
-
-def adds_inline_assembly(c: str, original: str) -> bool:
-    """Return True if `c` has an `asm` statement although the `original` C has none.
-
-    Such an answer is refused, since a copy of the listing in one would pass every check.
-    """
-    joined_lines = c.replace("\\\n", "")  # A continuation line could split the keyword.
-    if not words_in(joined_lines) & _ASSEMBLY_KEYWORDS:
-        return False
-    return not words_in(original) & _ASSEMBLY_KEYWORDS
 
 
 def has_unpaired_comment_or_conditional(c: str) -> bool:

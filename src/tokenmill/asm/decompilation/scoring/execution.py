@@ -9,8 +9,9 @@ the answer's own prototype. Three things keep the answer from deciding its own v
    `strcmp` and `abort`, and its own `main`.
 3. The program prints a password once the test has ended well. An exit status alone proves nothing.
 
-The sandbox runs three scripts for an answer: one compiles it alone, one links it with the test, and
-one runs the program. Only stdout comes back, so a script prints a marker between its results.
+The sandbox runs four scripts for an answer: one compiles it alone, one preprocesses it to look for
+hidden assembly, one links it with the test, and one runs the program. Only stdout comes back, so a
+script prints a marker between its results.
 """
 
 import hashlib
@@ -22,10 +23,15 @@ from tokenmill.asm.corpus.names import BENCHMARK_NAME
 from tokenmill.asm.corpus.programs import PROBE_SECONDS
 from tokenmill.asm.decompilation.scoring.answer_text import (
     INLINE_KEYWORDS,
-    adds_inline_assembly,
     extract_c,
     replace_words,
+    system_headers,
     words_in,
+)
+from tokenmill.asm.decompilation.scoring.hidden_assembly import (
+    adds_inline_assembly,
+    find_hidden_assembly,
+    mark_answer,
 )
 from tokenmill.asm.decompilation.scoring.sandbox import Sandbox
 from tokenmill.asm.decompilation.scoring.toolchain import Toolchain
@@ -103,12 +109,14 @@ class _PreparedTest(NamedTuple):
         code: The test after preprocessing, without the headers' text.
         shared_names: The functions and variables that the test takes from the answer.
         function_names: The functions among them, which an answer must define.
+        original_assembly: What the compiler makes of the original function with `-S`.
     """
 
     includes: str
     code: str
     shared_names: set[str]
     function_names: set[str]
+    original_assembly: str
 
 
 def execute_answer(answer: str, c_func: str, c_test: str, toolchain: Toolchain) -> ExecutionVerdict:
@@ -138,6 +146,9 @@ def execute_answer(answer: str, c_func: str, c_test: str, toolchain: Toolchain) 
     if compiled.status != 0:
         return ExecutionVerdict("does not compile", compiled.failure_message())
     assembly, headers, answer_code = compiled.stdout.decode(errors="replace").split(_MARKER, 2)
+    for phrase in _hidden_assembly(c, assembly, test, toolchain):
+        if phrase not in _hidden_assembly(c_func, test.original_assembly, test, toolchain):
+            return ExecutionVerdict("uses assembly", phrase)
     if undefined := test.function_names - set(_DEFINED_FUNCTION.findall(assembly)):
         return ExecutionVerdict("no function", f"it does not define {min(undefined)}")
 
@@ -177,6 +188,22 @@ def require_working_toolchain(toolchain: Toolchain) -> None:
             f"({verdict.detail or verdict.result}). "
             "Install it under /usr (on Debian: apt install gcc libc6-dev), or pass --compiler."
         )
+
+
+def _hidden_assembly(c: str, assembly: str, test: _PreparedTest, toolchain: Toolchain) -> list[str]:
+    """Preprocess `c`, and return a phrase for each way in which it could embed assembly.
+
+    `c` is an answer to the task of `test`, or that task's original function. `assembly` is what the
+    compiler has made of it with `-S`.
+    """
+    source = _source_file(test.includes, mark_answer(c, system_headers(c)))
+    script = f"cat > a.c && {toolchain.command} {LENIENT_FLAGS} -E -P a.c"
+    result = toolchain.sandbox.run(script, source)
+    if result.status != 0:
+        return find_hidden_assembly(None)
+    # This pragma is removed before the program is linked, so it can do no harm here.
+    preprocessed = _RENAMING_PRAGMA.sub("", result.stdout.decode(errors="replace"))
+    return find_hidden_assembly(preprocessed, assembly)
 
 
 def _run_program(executable: bytes, password: str, sandbox: Sandbox) -> ExecutionVerdict:
@@ -225,7 +252,13 @@ def _prepare_test(c_func: str, c_test: str, toolchain: Toolchain) -> _PreparedTe
     function_names = shared_names & set(_DEFINED_FUNCTION.findall(assembly))
     if not function_names:
         function_names = {BENCHMARK_NAME}
-    return _PreparedTest(includes, test_code, shared_names | function_names, function_names)
+    return _PreparedTest(
+        includes=includes,
+        code=test_code,
+        shared_names=shared_names | function_names,
+        function_names=function_names,
+        original_assembly=assembly,
+    )
 
 
 def _without_inline(c: str) -> str:

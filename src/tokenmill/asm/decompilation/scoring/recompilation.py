@@ -2,7 +2,8 @@
 
 1. Compile the source file as it is, once for all answers to its functions.
 2. Refuse an answer that has inline assembly, or that would change the text around it.
-3. Compile the file with the answer in the function's place.
+3. Compile the file with the answer in the function's place, and refuse an answer whose macros,
+   attributes or directives could hide assembly.
 4. Compare the function's instructions, its constants and what it depends on. A difference that
    comes only from line numbers does not count.
 """
@@ -15,13 +16,18 @@ from typing import Literal, NamedTuple
 
 from tokenmill.asm.corpus.function_records import FunctionRecord
 from tokenmill.asm.decompilation.scoring.answer_text import (
-    adds_inline_assembly,
     blank_comments_and_literals,
     extract_c,
     has_unpaired_comment_or_conditional,
+    system_headers,
     without_includes,
 )
 from tokenmill.asm.decompilation.scoring.function_site import FunctionSite
+from tokenmill.asm.decompilation.scoring.hidden_assembly import (
+    adds_inline_assembly,
+    find_hidden_assembly,
+    mark_answer,
+)
 from tokenmill.asm.decompilation.scoring.object_comparison import (
     ObjectFile,
     first_difference,
@@ -118,6 +124,9 @@ class BaselineBuild:
 
         try:
             c, object_file = self._compile_answer(site, c)
+            for phrase in self._hidden_assembly(site, c):
+                if phrase not in self._hidden_assembly(site, record.c or ""):
+                    return RecompilationVerdict("uses assembly", detail=phrase)
             if object_file.content == self._object_file.content:
                 return RecompilationVerdict("same", similarity=1.0)
             source = site.source_with(c)
@@ -147,6 +156,18 @@ class BaselineBuild:
             if c_without_includes == c:
                 raise
         return c_without_includes, self._compile({site.path: site.source_with(c_without_includes)})
+
+    def _hidden_assembly(self, site: FunctionSite, c: str) -> list[str]:
+        """Return a phrase for each way in which `c` could embed assembly, when it is at `site`.
+
+        `c` is an answer or the original function. It is preprocessed within the source file, whose
+        macros it may use. The rest of that file is not searched, and may well have assembly.
+        """
+        source = site.source_with(mark_answer(c, system_headers(c)))
+        preprocessed = self._source.preprocess(
+            self._level, replaced_files={site.path: source}, timeout=self._answer_timeout
+        )
+        return find_hidden_assembly(preprocessed)
 
     def _compare(
         self, function: str, object_file: ObjectFile, replaced_files: Mapping[Path, bytes]

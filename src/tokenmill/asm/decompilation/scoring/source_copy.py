@@ -71,11 +71,32 @@ class SourceCopy:
             extra_flags: Flags to add after the file's own.
             timeout: The time limit in seconds.
         """
+        command = self._command(level, [*extra_flags, "-g0", "-c", "-o", "unit.o"])
+        return self._run(f"{command} && cat unit.o", replaced_files, timeout)
+
+    def preprocess(
+        self, level: str, *, replaced_files: Mapping[Path, bytes], timeout: float
+    ) -> str | None:
+        """Return the file's text after preprocessing, without line markers, or None on failure.
+
+        The arguments mean the same as for `compile`.
+        """
+        result = self._run(self._command(level, ["-g0", "-E", "-P"]), replaced_files, timeout)
+        return result.stdout.decode(errors="replace") if result.status == 0 else None
+
+    def _command(self, level: str, extra_flags: Sequence[str]) -> str:
+        """Return the shell command that runs the compiler on the file's copy in the sandbox."""
         _, *arguments = self.compiler.base_command(self._root, level)
-        arguments += [*extra_flags, "-g0", "-c", str(self._root / self.name), "-o", "unit.o"]
-        command = f"{self._toolchain.command} {shlex.join(map(self._in_sandbox, arguments))}"
+        arguments += [*extra_flags, str(self._root / self.name)]
+        quoted_arguments = shlex.join(map(self._in_sandbox, arguments))
         # SOURCE_DATE_EPOCH fixes `__DATE__` and `__TIME__`, so that equal C gives equal code.
-        script = f"tar -xf - --no-same-owner && SOURCE_DATE_EPOCH=0 {command} && cat unit.o"
+        return f"SOURCE_DATE_EPOCH=0 {self._toolchain.command} {quoted_arguments}"
+
+    def _run(
+        self, command: str, replaced_files: Mapping[Path, bytes], timeout: float
+    ) -> ScriptResult:
+        """Unpack the copy in a fresh sandbox, with `replaced_files`, and run a shell `command`."""
+        script = f"tar -xf - --no-same-owner && {command}"
         sandbox = self._toolchain.sandbox.with_timeout(timeout)
         result = sandbox.run(script, self._archive(replaced_files))
         return result._replace(stderr=result.stderr.replace(f"{_COPY_FOLDER}{self._root}/", ""))
