@@ -92,6 +92,21 @@ def test_nano_sets_share_a_folder(narrow, chats, tmp_path):
     assert names == {"pt_train_0", "pt_train_1", "sft_train"}
 
 
+@pytest.mark.parametrize("has_old_ledger", [False, True])
+@pytest.mark.parametrize(("first", "second"), [(None, 0), (0, None)])
+def test_nano_sft_set_0_and_the_set_without_a_number_both_stay(
+    chats, tmp_path, first, second, has_old_ledger
+):
+    tokenmill.export(chats.folder, tmp_path, format="nano", number=first)
+    if has_old_ledger:
+        [ledger] = tmp_path.glob(".tokenmill-*.json")
+        ledger.rename(tmp_path / ".tokenmill-nano-sft-0.json")
+    tokenmill.export(chats.folder, tmp_path, format="nano", number=second, overwrite=True)
+    assert {path.stem for path in tmp_path.glob("sft_train*")} == {"sft_train", "sft_train_0"}
+    for number in (first, second):
+        assert tokenmill.export(chats.folder, tmp_path, format="nano", number=number).reused
+
+
 def test_a_set_of_another_tokenizer_gets_a_warning(narrow, wide, tmp_path, caplog):
     for number, built in enumerate([narrow, narrow, wide]):
         tokenmill.export(built.folder, tmp_path, format="nano", number=number, overwrite=True)

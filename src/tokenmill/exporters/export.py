@@ -26,7 +26,7 @@ from tokenmill.exporters.llmc import write_llmc
 from tokenmill.exporters.mds import write_mds
 from tokenmill.exporters.megatron import write_megatron
 from tokenmill.exporters.megatron_bridge import write_megatron_bridge
-from tokenmill.exporters.nano import write_nano
+from tokenmill.exporters.nano import nano_file_name, write_nano
 from tokenmill.exporters.nanogpt import write_nanogpt
 from tokenmill.exporters.olmo import write_olmo
 from tokenmill.exporters.parquet import write_parquet
@@ -198,7 +198,7 @@ def export(
             f"for two sides. Export to {' or '.join(for_pairs)}."
         )
 
-    out.ledger_name = _ledger_name(options, manifest)
+    out.ledger_name = _ledger_name(options, manifest, out.root)
     location = _ExportLocation(escape_surrogates(str(out.root)))
     job = Job.of("export", options, location, inputs=[source.as_input()])
     with out.open(job, [source.folder]):
@@ -253,12 +253,22 @@ def _check_options(options: ExportOptions) -> None:
                 raise TokenmillError(f"{flag_of(name)} is for --format {format}. Leave it out.")
 
 
-def _ledger_name(options: ExportOptions, manifest: Manifest) -> str:
-    """Return the name of the export's ledger, which differs for exports that may share a folder."""
-    kind = options.format
-    if options.format == "nano" and manifest.masked:
-        kind = "nano-sft"
-    return f".tokenmill-{kind}-{options.number or 0}.json"
+def _ledger_name(options: ExportOptions, manifest: Manifest, folder: Path) -> str:
+    """Return the name of the export's ledger, which differs for exports that may share `folder`."""
+    is_nano_sft = options.format == "nano" and manifest.masked
+    if not is_nano_sft:
+        return f".tokenmill-{options.format}-{options.number or 0}.json"
+
+    # Earlier releases used one name for the set without a number and for set 0, whose files differ.
+    # Such a ledger stays with the set whose files it lists.
+    train_file = nano_file_name("train", options.number, masked=True)
+    old_name = f".tokenmill-nano-sft-{options.number or 0}.json"
+    old_ledger = load_json(folder / old_name, Ledger)
+    if old_ledger and train_file in old_ledger.files:
+        return old_name
+    if options.number is None:
+        return ".tokenmill-nano-sft.json"
+    return f".tokenmill-nano-sft-number-{options.number}.json"
 
 
 def _write_and_publish(

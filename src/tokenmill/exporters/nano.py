@@ -18,7 +18,7 @@ def write_nano(export: ExportContext) -> TrainerAdvice:
     """
     paths = []
     for name, split in export.splits.items():
-        file_name = _file_name(export, name)
+        file_name = nano_file_name(name, export.options.number, masked=export.manifest.masked)
         _write_rows(export, split, file_name)
         paths.append(export.output / file_name)
 
@@ -36,14 +36,13 @@ def write_nano(export: ExportContext) -> TrainerAdvice:
     return TrainerAdvice(settings, _nano_notes(export))
 
 
-def _file_name(export: ExportContext, split_name: str) -> str:
+def nano_file_name(split_name: str, number: int | None, *, masked: bool) -> str:
     """Return the name that the Nano trainer expects for the file of the split `train` or `val`.
 
     A dataset without a loss mask gives `pt_train_0.base64`, with the export's `number` or 0. One
     with a mask gives `sft_train.base64`, or `sft_train_3.base64` if a number was given.
     """
-    number = export.options.number
-    if not export.manifest.masked:
+    if not masked:
         return f"pt_{split_name}_{number or 0}.base64"
     if number is None:
         return f"sft_{split_name}.base64"
