@@ -10,6 +10,7 @@ from tiny_models import load, logits_of_every_token, make_model, make_network, m
 import tokenmill
 from tokenmill import model, vocab
 from tokenmill.core.errors import TokenmillError
+from tokenmill.model.stored.model import QuantizedWeight, StoredModel
 
 
 def ids_of(folder, text):
@@ -160,3 +161,18 @@ def test_sampling_settings_that_contradict_each_other_are_kept(tmp_path):
     model.resize(base, make_tokenizer(tmp_path / "more", 260), tmp_path / "out")
     saved = load(tmp_path / "out").generation_config
     assert (saved.temperature, saved.top_p, bool(saved.do_sample)) == (0.6, 0.9, False)
+
+
+def test_a_weight_that_is_not_stored_is_not_called_quantized(tmp_path, monkeypatch):
+    name = "model.layers.0.mlp.up_proj.weight"
+    network = make_network()
+    weights = network.state_dict()
+    del weights[name]
+    network.save_pretrained(tmp_path, state_dict=weights)
+    # The model opens only if transformers takes the missing weight to be optional.
+    monkeypatch.setattr(type(network), "_keys_to_ignore_on_load_missing", [name])
+    stored = StoredModel(tmp_path)
+
+    with pytest.raises(TokenmillError, match=f"lacks 1 .* such as {name}") as raised:
+        stored.load(stored.network.get_parameter(name))
+    assert not isinstance(raised.value, QuantizedWeight)

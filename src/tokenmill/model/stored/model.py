@@ -72,8 +72,8 @@ class StoredModel:
     def load(self, tensor: Any) -> None:
         """Give a parameter or a buffer of `network` its stored value, in place.
 
-        Raises `QuantizedWeight` if it is stored quantized or not stored at all, and
-        `TokenmillError` if it has another shape.
+        Raises `QuantizedWeight` if it is stored quantized, and `TokenmillError` if it is missing or
+        has another shape.
 
         A floating-point value is cast to the `dtype` that the model was opened with, if there is
         one.
@@ -113,10 +113,13 @@ class StoredModel:
     def require_unquantized(self, tensor: Any) -> str:
         """Return the name that `read` takes for a parameter or a buffer of `network`.
 
-        Raises `QuantizedWeight` if it is stored quantized, and also if the checkpoint lacks it.
+        Raises `QuantizedWeight` if it is stored quantized, and a plain `TokenmillError` if the
+        checkpoint lacks it.
         """
         if name := self.readable_name(tensor):
             return name
+        if self._is_missing(tensor):
+            raise loading.missing_weights_error(self.name, self._names[tensor][:1])
         raise QuantizedWeight(
             f"{self._names[tensor][0]} must change, but {self.name} stores it in a quantized form. "
             "Use the model from before quantization, and quantize the result."
@@ -156,17 +159,22 @@ class StoredModel:
     def _missing_names(self) -> list[str]:
         """Return the names of the network's tensors that the checkpoint needs, but lacks.
 
-        Not needed are the tensors that transformers treats as optional, and a quantized model's
-        matrices. A tied weight may be stored under any of its names.
+        Not needed are the tensors that transformers treats as optional.
         """
-        missing = []
-        for tensor, names in self._names.items():
-            if self.is_quantized and tensor.ndim >= 2:  # Each method has its own names for these.
-                continue
-            is_stored = any(name in self.layout.groups for name in names)
-            if not is_stored and not self.layout.is_optional(names[0]):
-                missing.append(names[0])
-        return missing
+        return [
+            names[0]
+            for tensor, names in self._names.items()
+            if self._is_missing(tensor) and not self.layout.is_optional(names[0])
+        ]
+
+    def _is_missing(self, tensor: Any) -> bool:
+        """Return True if the checkpoint has a tensor of `network` under none of its names.
+
+        A quantized model's matrices never count, since each method has its own names for them.
+        """
+        if self.is_quantized and tensor.ndim >= 2:
+            return False
+        return not any(name in self.layout.groups for name in self._names[tensor])
 
     def _load_vectors_and_embeddings(self) -> None:
         """Load the small tensors and those that are indexed by token id.
