@@ -83,6 +83,12 @@ def test_both_sentencepiece_files_agree(extended, text):
     assert converted.encode(text).ids == model.encode(text)
 
 
+@pytest.mark.parametrize("pre_tokenizer", [None, {"type": "Sequence", "pretokenizers": []}])
+def test_a_gate_needs_a_pre_tokenizer(pre_tokenizer):
+    with pytest.raises(TokenmillError, match="pre-tokenizer is missing"):
+        gate.add_gate(pre_tokenizer, gate.line_regex("ret"), indented=False)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "smollm2", "deepseek", "qwen3"])
 def test_the_gate_cuts_other_text_as_before(real_tokenizer, name):
     stages = json.loads((real_tokenizer(name) / "tokenizer.json").read_bytes())["pre_tokenizer"]

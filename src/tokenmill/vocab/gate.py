@@ -67,8 +67,8 @@ def line_matcher(regex: str) -> Callable[[str], bool]:
 def add_gate(pre_tokenizer: Spec | None, regex: str, *, indented: bool) -> Spec:
     """Return a pre-tokenizer that keeps lines matching `regex` whole, and is otherwise the same.
 
-    Raises TokenmillError if the pre-tokenizer adds a prefix space, or has a stage that cannot be
-    made to keep a line whole.
+    Raises TokenmillError if the pre-tokenizer is None or empty, adds a prefix space, or has a stage
+    that cannot be made to keep a line whole.
 
     Args:
         pre_tokenizer: The `pre_tokenizer` of a byte-level tokenizer.json. It is not changed.
@@ -76,7 +76,10 @@ def add_gate(pre_tokenizer: Spec | None, regex: str, *, indented: bool) -> Spec:
         indented: Whether such lines can start with white space. They then get a stage of their own,
             since the base would take their indent along with the line end before it.
     """
-    *stages, byte_level = pretokenizer_stages(pre_tokenizer)
+    all_stages = pretokenizer_stages(pre_tokenizer)
+    if not all_stages:
+        raise _cannot_gate_error("is missing, so nothing maps the text to bytes")
+    *stages, byte_level = all_stages
     if byte_level["type"] != "ByteLevel" or byte_level.get("add_prefix_space"):
         raise _cannot_gate_error("adds a prefix space or splits after mapping bytes")
     split_stages = [_as_regex_split(stage) for stage in stages]

@@ -49,6 +49,10 @@ from tokenmill.vocab.serving import model_type_of, where_it_runs
 
 _CORPUS_PASSAGES_CHECKED = 100
 
+_DEFAULT_VAL = 0.05
+_DEFAULT_SAMPLE_MB = 32
+_DEFAULT_MAX_REJECTED = 0.1
+
 
 @with_shared_help
 def extend(
@@ -65,8 +69,8 @@ def extend(
     keep_constants: bool = False,
     keep_pattern: Annotated[str | None, Flag("REGEX")] = None,
     special: Annotated[Sequence[str] | None, Flag("TOKEN")] = None,
-    val: float = 0.05,
-    sample_mb: float = 32,
+    val: float = _DEFAULT_VAL,
+    sample_mb: float = _DEFAULT_SAMPLE_MB,
     seed: int = 0,
     check_transformers: bool = True,
     field: str | None = None,
@@ -74,13 +78,13 @@ def extend(
     where: Where = None,
     encoding: str | None = None,
     strict: bool = False,
-    max_rejected: float = 0.1,
+    max_rejected: float = _DEFAULT_MAX_REJECTED,
     overwrite: bool = False,
 ) -> ExtendSummary:
     """Add to a tokenizer the tokens that shorten a corpus most. Old ids never change.
 
     With `inputs`, `new_tokens` is required, and the base must be a BPE. Without a corpus, it adds
-    only the `special` tokens, and the options for learning tokens are an error.
+    only the `special` tokens, and the options for reading or learning from a corpus are an error.
 
     >>> extend("HuggingFaceTB/SmolLM2-135M", "newlib.jsonl", "out", new_tokens=1892, domain="asm")
     >>> extend("openai-community/gpt2", output="out", special=["<|im_start|>", "<|im_end|>"])
@@ -118,6 +122,15 @@ def extend(
             keep_digits=keep_digits,
             keep_constants=keep_constants,
             keep_pattern=keep_pattern,
+            val=val != _DEFAULT_VAL,
+            sample_mb=sample_mb != _DEFAULT_SAMPLE_MB,
+            seed=seed,
+            field=field,
+            separator=separator,
+            where=where,
+            encoding=encoding,
+            strict=strict,
+            max_rejected=max_rejected != _DEFAULT_MAX_REJECTED,
         )
         return add_special_tokens(
             base, special, output, check_transformers=check_transformers, overwrite=overwrite
@@ -214,7 +227,8 @@ def _require_only_special_tokens(special: Sequence[str], **learning_options: obj
     """Raise TokenmillError unless a call without a corpus asks for `special` tokens and no others.
 
     `special` must not be empty. `learning_options` are those of `extend`'s arguments that need a
-    corpus, by name, and each must be unset: None, False, 0 or empty.
+    corpus, by name, and each must be unset: None, False, 0 or empty. For an argument with another
+    default, pass whether it differs from that.
     """
     for name, value in learning_options.items():
         if value:
