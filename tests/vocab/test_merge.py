@@ -44,7 +44,7 @@ def test_unseen_pieces_are_appended_in_order(files, tmp_path, listings, base, mo
 
 @pytest.mark.slow
 def test_llama_and_asm4000(real_tokenizer, data, tmp_path):
-    """The figures are those of docs/tokenizers.md."""
+    """The figures are those of docs/checks.md."""
     bases = real_tokenizer("llama"), real_tokenizer("asm4000")
     done = run_cli(
         "tokenizer", "merge", *bases, "-o", tmp_path, "--no-check-transformers", "--json"

@@ -91,7 +91,7 @@ SHARED_HELP = {
     "base": "The tokenizer to add tokens to: a hub name, a folder or a file.",
     "check_transformers": "Check the result with transformers' AutoTokenizer too, if it is "
     "installed. This is on by default.",
-    "model": "A causal language model's hub name or folder.",
+    "model": "A causal language model: a hub name (NAME or NAME@REVISION) or a folder.",
     "precision": "The precision to compute in. `auto` is bf16 on a GPU that supports it, and fp32 "
     "otherwise.",
     "save_every": "Save a checkpoint and compute the validation loss every N steps.",
