@@ -76,15 +76,31 @@ def test_json_lines_in_bulk(both_ways, tmp_path, seed):
 
 
 @pytest.mark.parametrize("odd", [None, "", LISTING])
-@pytest.mark.parametrize("kind", ["parquet", "feather", "dictionary"])
+@pytest.mark.parametrize(
+    "kind", ["parquet", "feather", "dictionary", "large_string", "string_view"]
+)
 def test_tables_in_bulk(both_ways, tmp_path, monkeypatch, kind, odd):
     monkeypatch.setattr("tokenmill.sources.formats.arrow_rows._BULK_BYTES", 9000)
     texts = sentences(2000, 0, 5)
     texts[700] = odd
-    column = pyarrow.array(texts).dictionary_encode() if kind == "dictionary" else texts
-    write = pyarrow.feather.write_feather if kind == "feather" else pyarrow.parquet.write_table
+    column = pyarrow.array(texts, kind if "string" in kind else "string")
+    if kind == "dictionary":
+        column = column.dictionary_encode()
+    is_feather = kind in ("feather", "string_view")
+    write = pyarrow.feather.write_feather if is_feather else pyarrow.parquet.write_table
     write(pyarrow.table({"id": range(2000), "text": column}), tmp_path / "table")
     assert both_ways(tmp_path / "table") > 1000
+
+
+def test_a_row_of_broken_utf8_never_reaches_the_engine(both_ways, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.sources.formats.arrow_rows._BULK_BYTES", 9000)
+    texts = [text.encode() for text in sentences(2000, 0, 5)]
+    texts[700] = b"caf\xe9"
+    table = pyarrow.table({"text": pyarrow.array(texts).view("string")})
+    pyarrow.parquet.write_table(table, tmp_path / "table")
+    assert both_ways(tmp_path / "table") > 1000
+    (rejection,) = read_jsonl(tmp_path / "bulk/rejected.jsonl")
+    assert (rejection["line"], rejection["reason"]) == (701, "broken Unicode")
 
 
 def test_a_text_with_no_tokens_is_rejected_from_bulk_records(both_ways, tiny, tmp_path):

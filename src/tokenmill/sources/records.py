@@ -125,10 +125,10 @@ class BulkRecords(Record):
     is the sum for all.
 
     Attributes:
-        texts: Each record's text, which is never empty.
+        texts: Each record's text as valid UTF-8, which is never empty.
     """
 
-    texts: list[str] = []
+    texts: list[bytes] = []
 
 
 def _not_a_string_error(path: str, value: Any) -> RecordError:

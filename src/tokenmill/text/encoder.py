@@ -19,6 +19,7 @@ from tokenmill.build.encoder import Encoder, Reject
 from tokenmill.build.field_tally import FieldTally
 from tokenmill.build.groups import group_hash
 from tokenmill.build.shard_writer import Documents
+from tokenmill.core.arrays import with_gaps
 from tokenmill.core.counters import Counters
 from tokenmill.core.errors import RecordError
 from tokenmill.core.options import OptionGroup
@@ -206,7 +207,7 @@ class TextEncoder:
         passed to `reject`, as a record with only its file and line. `counters` and `fields` are
         updated.
         """
-        texts = TextBatch(bulk.texts)
+        texts = TextBatch.from_utf8(bulk.texts)
         contents = list(map(xxh3_128_digest, texts.utf8))
         for index in texts.indices_starting_with(LISTING_STARTS):
             contents[index] = content_hash(without_addresses(texts[index]))
@@ -245,7 +246,7 @@ class TextEncoder:
         tokenizer = self._tokenizer
         parse_special = self._options.parse_special
         gets_bos = np.ones(len(texts), np.bool_)
-        if any(contexts) or texts.longest > LONG_TEXT:
+        if any(contexts) or texts.has_text_longer_than(LONG_TEXT):
             encoded = self._encode_one_by_one(texts, contexts)
             gets_bos[: len(contexts)] = [not context for context in contexts]
         else:
@@ -282,7 +283,7 @@ class TextEncoder:
             has_bos[has_bos] = encoded.ids[starts[has_bos] + offset] == token_id
         return has_bos, has_eos
 
-    def _encode_one_by_one(self, texts: list[str], contexts: list[str]) -> Encoded:
+    def _encode_one_by_one(self, texts: TextBatch, contexts: list[str]) -> Encoded:
         """Encode each text as it would be after its context, without a BOS or an EOS.
 
         A context is the text just before it, whose own ids are not returned. `contexts` may be
@@ -313,16 +314,13 @@ class TextEncoder:
         if not self._with_ids:
             return Encoded(encoded.ids[:0], offsets)
 
-        ids = np.empty(offsets[-1], np.uint32)
-        is_text = np.ones(len(ids), np.bool_)
-        bos_positions = offsets[:-1][gets_bos]
-        for offset, token_id in enumerate(prefix_ids):
-            ids[bos_positions + offset] = token_id
-            is_text[bos_positions + offset] = False
+        # A row for each text that gets a BOS, and a column for each of `prefix_ids`.
+        bos_positions = offsets[:-1][gets_bos, None] + np.arange(len(prefix_ids))
         eos_positions = offsets[1:][gets_eos] - 1
-        ids[eos_positions] = self.eos_id
-        is_text[eos_positions] = False
-        ids[is_text] = encoded.ids
+        gaps = np.sort(np.append(bos_positions, eos_positions), kind="stable")
+        ids = with_gaps(encoded.ids, gaps)
+        ids[bos_positions] = prefix_ids
+        ids[eos_positions] = np.array(self.eos_id)
         return Encoded(ids, offsets)
 
 

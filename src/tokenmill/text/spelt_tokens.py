@@ -44,7 +44,7 @@ class SpeltTokenFinder:
     def find(self, texts: TextBatch) -> dict[int, set[str]]:
         """Return the tokens that each text contains, by its index. Texts with none are absent."""
         found: defaultdict[int, set[str]] = defaultdict(set)
-        if texts.longest <= LONG_TEXT:
+        if not texts.has_text_longer_than(LONG_TEXT):
             for index, token in self._matches(texts):
                 found[index].add(token)
             return dict(found)
@@ -61,7 +61,7 @@ class SpeltTokenFinder:
 
         A token may be missed where it only occurs inside a longer one that starts the same way.
         """
-        for prefix, offsets in self._prefix_offsets(texts.joined):
+        for prefix, offsets in self._prefix_offsets(texts):
             tokens = self._tokens_by_prefix[prefix]
             for index in texts.indices_at(offsets):
                 if len(tokens) > 1:
@@ -70,17 +70,15 @@ class SpeltTokenFinder:
                 elif tokens[0] in texts[index]:
                     yield index, tokens[0]
 
-    def _prefix_offsets(self, content: bytes) -> Iterator[tuple[bytes, NDArray[np.intp]]]:
-        """Yield `(prefix, rising byte offsets)` for each token's prefix that occurs in `content`.
+    def _prefix_offsets(self, texts: TextBatch) -> Iterator[tuple[bytes, NDArray[np.intp]]]:
+        """Yield `(prefix, rising byte offsets)` for each token's prefix in `texts.joined`.
 
         A prefix is the first eight bytes of a token's UTF-8, or all of a shorter token.
         """
-        content = content.ljust(_PREFIX_BYTES, b"\0")
+        content = texts.joined.ljust(_PREFIX_BYTES, b"\0")
         array = np.frombuffer(content, np.uint8)
         for first_byte in self._first_bytes:
-            if first_byte not in content:
-                continue
-            offsets = np.flatnonzero(array == first_byte)
+            offsets = texts.offsets_of_byte(first_byte)
             for position in range(1, _BYTES_LOOKED_UP):
                 following = array.take(offsets + position, mode="clip")
                 offsets = offsets[self._is_allowed[position].take(following)]

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tokenmill.core.errors import RecordError
-from tokenmill.sources.formats.format import FEWEST_BULK_RECORDS
 from tokenmill.sources.formats.json_values import parse_value
 from tokenmill.sources.options import UNREAD
 from tokenmill.sources.records import BulkRecords, Record
 
 # About how much text one `BulkRecords` holds.
 _BULK_BYTES = 2**20
+# For each of Arrow's types of string, the type of bytes that has the same layout.
+_BINARY_TYPE_OF = {"string": "binary", "large_string": "large_binary", "string_view": "binary_view"}
 
 # Converts a value from Arrow that is not null. None stands for leaving the value as it is.
 ValueConverter = Callable[[Any], Any] | None
@@ -67,23 +68,20 @@ class ArrowRowReader:
     def _bulk_records(self, batches: list[Any], first_line: int) -> BulkRecords | None:
         """Return the rows of single-column `batches` as one record with a list of `texts`.
 
-        `first_line` is the number of the first row. Return None if there are fewer than 64 rows, or
-        any is not a valid, non-empty string.
+        `first_line` is the number of the first row. Return None if there is no row, or if any is
+        not a valid, non-empty string.
         """
-        import pyarrow
-
-        column = pyarrow.chunked_array([batch.column(0) for batch in batches])
-        if len(column) < FEWEST_BULK_RECORDS:
+        texts: list[bytes] = []
+        for batch in batches:
+            values = _utf8_values(batch.column(0))
+            if values is None:
+                return None
+            texts += values
+        if not texts or not all(texts):
             return None
-        try:
-            texts = column.to_pylist()
-        except (ValueError, OverflowError):
-            return None
-        # Unless the column is nested, as a union is, the first value's type is that of all.
-        if column.type.num_fields or type(texts[0]) is not str or not all(texts):
-            return None
-        first_fields = self._unread_row | {self.columns[0]: texts[0]}
-        return BulkRecords(first_fields, first_line, column.nbytes, texts=texts)
+        size = sum(batch.nbytes for batch in batches)
+        first_fields = self._unread_row | {self.columns[0]: texts[0].decode()}
+        return BulkRecords(first_fields, first_line, size, texts=texts)
 
     def _records(self, batch: Any, first_line: int) -> list[Record]:
         """Return one record for each row of `batch`, with lines counted from `first_line`.
@@ -115,6 +113,26 @@ def slices_of(batch: Any, row_count: int) -> Iterator[Any]:
     """Yield an Arrow batch or table in consecutive slices of at most `row_count` rows."""
     for start in range(0, len(batch), row_count):
         yield batch.slice(start, row_count)
+
+
+def _utf8_values(array: Any) -> list[Any] | None:
+    """Return each string of an Arrow `array` as UTF-8 bytes, with None for a null.
+
+    Return None instead if it is not an array of strings, or if one of them is not valid UTF-8.
+    """
+    import pyarrow
+
+    if pyarrow.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    binary_type = _BINARY_TYPE_OF.get(str(array.type))
+    if binary_type is None:
+        return None
+    try:
+        array.validate(full=True)  # reading Parquet does not check the UTF-8
+    except pyarrow.ArrowInvalid:
+        return None
+    values: list[Any] = array.view(binary_type).to_pylist()
+    return values
 
 
 def _as_record_error(error: Exception) -> RecordError:

@@ -10,9 +10,6 @@ from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.records import Record
 from tokenmill.sources.streams import InputStream
 
-# A `BulkRecords` of fewer records would save no time.
-FEWEST_BULK_RECORDS = 64
-
 # Yields the records of one part, and returns the number of lines or rows that the part covered.
 # A faulty record is yielded too, with its `error` set.
 RecordGenerator = Generator[Record, None, int]

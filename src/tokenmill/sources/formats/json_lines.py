@@ -21,7 +21,7 @@ import msgspec
 
 from tokenmill.core.errors import RecordError
 from tokenmill.sources import limits
-from tokenmill.sources.formats.format import FEWEST_BULK_RECORDS, RecordGenerator
+from tokenmill.sources.formats.format import RecordGenerator
 from tokenmill.sources.formats.json_values import (
     CONTAINER_TYPES,
     check_depth,
@@ -33,6 +33,8 @@ from tokenmill.sources.records import PIECE_FIELDS, BulkRecords, Record
 from tokenmill.sources.streams import HEAD_BYTES, InputStream
 
 _BLOCK_BYTES = 2**20
+# A `BulkRecords` of fewer records would save no time.
+_FEWEST_BULK_RECORDS = 64
 # What a blank line may hold. The last is Ctrl-Z, with which some Windows tools end a file.
 _BLANK_BYTES = b" \t\r\n\x1a"
 
@@ -138,11 +140,11 @@ def _parse_in_bulk(lines: list[bytes], first_line: int, text_field: str) -> Iter
     other lines give ordinary records.
     """
     done = 0
-    while len(lines) - done >= FEWEST_BULK_RECORDS:
+    while len(lines) - done >= _FEWEST_BULK_RECORDS:
         bulk = _leading_bulk_records(lines[done:], first_line + done, text_field)
         if bulk is None:
-            yield from _parse_each(lines[done : done + FEWEST_BULK_RECORDS], first_line + done)
-            done += FEWEST_BULK_RECORDS
+            yield from _parse_each(lines[done : done + _FEWEST_BULK_RECORDS], first_line + done)
+            done += _FEWEST_BULK_RECORDS
         else:
             yield bulk
             done += len(bulk.texts)
@@ -175,7 +177,7 @@ def _leading_bulk_records(
         decode_row = _row_decoder(keys, nested_keys, text_field)
         # At the first line that differs, `extend` raises, and keeps the rows before it.
         rows.extend(map(decode_row, lines))
-    if len(rows) < FEWEST_BULK_RECORDS:
+    if len(rows) < _FEWEST_BULK_RECORDS:
         return None
 
     def column(key: str) -> Iterator[Any]:
@@ -186,7 +188,8 @@ def _leading_bulk_records(
     except RecordError:
         return None
     size = sum(map(len, lines[: len(rows)]))
-    return BulkRecords(first_fields, first_line, size, texts=list(column(text_field)))
+    texts = list(map(str.encode, column(text_field)))
+    return BulkRecords(first_fields, first_line, size, texts=texts)
 
 
 def _attribute_name(key_index: int) -> str:

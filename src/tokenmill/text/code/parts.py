@@ -70,7 +70,7 @@ class PartEncoder:
         """
         return self._without_markers(self._encode_unguarded(parts), parts)
 
-    def encode_whole(self, texts: list[str]) -> tuple[list[Ids], list[int]]:
+    def encode_whole(self, texts: Sequence[str]) -> tuple[list[Ids], list[int]]:
         """Return what `encode` does, for texts that continue nothing. A `TextBatch` is reused."""
         return self._without_markers(self._encode_texts(texts), list(map(TextPart, texts)))
 
@@ -132,7 +132,7 @@ class PartEncoder:
                     part_ids[index] = ids[len(lead_ids) :]
         return _as_batch([part_ids[index] for index in range(len(parts))])
 
-    def _encode_texts(self, texts: list[str]) -> Encoded:
+    def _encode_texts(self, texts: Sequence[str]) -> Encoded:
         """Return a batch with the ids of each text, which may still include those of markers.
 
         Special tokens are encoded as ordinary text, and no BOS or EOS is added. A very long text is

@@ -110,10 +110,7 @@ class FastEngine:
         """
         spec = self.spec
         if spec.dummy_prefix != "never":
-            starts = self._starts_without_prefix[parse_special]
-            texts = TextBatch(
-                [text if not text or text.startswith(starts) else f" {text}" for text in texts]
-            )
+            texts = texts.with_leading_spaces(self._starts_without_prefix[parse_special])
         encoded = self._native.encode(texts, parse_special)
 
         if spec.fallback:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.arrays import delete_at, sparse_nonzero
 from tokenmill.core.memory import resident_bytes, return_freed_memory
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.fast.character_set import CharacterSet
@@ -54,7 +55,7 @@ class Fastokens:
         """
         try:
             ids, offsets = self._native.encode_batch_flat(
-                texts, split_special_tokens=not parse_special
+                texts.strings, split_special_tokens=not parse_special
             )
         except ValueError as error:
             if _SINGLE_TEXT_ERRORS.search(str(error)):
@@ -144,11 +145,10 @@ class Gigatoken:
         if len(texts) == 1:
             return Encoded(ids, np.array([0, len(ids)], np.int64))
 
-        is_text = ids != self._spec.divider_id
-        dividers = np.flatnonzero(~is_text)
+        dividers = sparse_nonzero(ids == self._spec.divider_id)
         # Removing the dividers moves each text's end back by the number of them before it.
         ends = np.append(dividers, len(ids)) - np.arange(len(dividers) + 1)
-        return Encoded(ids[is_text], np.append(0, ends[: len(texts)]))
+        return Encoded(delete_at(ids, dividers), np.append(0, ends[: len(texts)]))
 
     def _limit_word_cache(self, texts: TextBatch) -> None:
         """Count the size of `texts`, and every 4 MiB reload the engine if memory has grown much.
