@@ -13,18 +13,17 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import islice
 from operator import attrgetter
+from types import GenericAlias
 from typing import Annotated, Any
 
 import msgspec
 
-from tokenmill.core.errors import RecordError
 from tokenmill.sources import limits
 from tokenmill.sources.formats.format import RecordGenerator
 from tokenmill.sources.formats.json_values import (
     CONTAINER_TYPES,
-    check_depth,
     decode_strictly,
     parse_records,
 )
@@ -35,6 +34,8 @@ from tokenmill.sources.streams import HEAD_BYTES, InputStream
 _BLOCK_BYTES = 2**20
 # A `BulkRecords` of fewer records would save no time.
 _FEWEST_BULK_RECORDS = 64
+# A record with deeper values is parsed on its own, which also applies the limit on nesting.
+_DEEPEST_BULK_NESTING = 6
 # What a blank line may hold. The last is Ctrl-Z, with which some Windows tools end a file.
 _BLANK_BYTES = b" \t\r\n\x1a"
 
@@ -156,10 +157,9 @@ def _leading_bulk_records(
 ) -> BulkRecords | None:
     """Return the leading `lines` that have the first one's keys and a text, as one `BulkRecords`.
 
-    Its `texts` has each line's `text_field`, so their number is that of the lines used.
+    Its `texts` has each line's `text_field` as UTF-8, so their number is that of the lines used.
     `first_line` is the number of the first. Return None if there are fewer than 64 such lines, or
-    if they must be looked at one by one: they are pieces from `tokenmill split`, or too deeply
-    nested.
+    if they are pieces from `tokenmill split`, which must be looked at one by one.
     """
     try:
         first_fields = decode_strictly(lines[0])
@@ -172,29 +172,30 @@ def _leading_bulk_records(
 
     keys = tuple(first_fields)
     nested_keys = tuple(key for key in keys if type(first_fields[key]) in CONTAINER_TYPES)
-    rows: list[Any] = []
+    text_of_row = attrgetter(_attribute_name(keys.index(text_field)))
+    texts: list[bytes] = []
     with suppress(ValueError, RecursionError):
-        decode_row = _row_decoder(keys, nested_keys, text_field)
-        # At the first line that differs, `extend` raises, and keeps the rows before it.
-        rows.extend(map(decode_row, lines))
-    if len(rows) < _FEWEST_BULK_RECORDS:
+        rows = map(_row_decoder(keys, nested_keys, text_field), lines)
+        # At the first line that differs, `extend` raises, and keeps the texts before it.
+        texts.extend(map(str.encode, map(text_of_row, rows)))
+    if len(texts) < _FEWEST_BULK_RECORDS:
         return None
-
-    def column(key: str) -> Iterator[Any]:
-        return map(attrgetter(_attribute_name(keys.index(key))), rows)
-
-    try:
-        check_depth(list(chain.from_iterable(map(column, nested_keys))))
-    except RecordError:
-        return None
-    size = sum(map(len, lines[: len(rows)]))
-    texts = list(map(str.encode, column(text_field)))
+    size = sum(map(len, islice(lines, len(texts))))
     return BulkRecords(first_fields, first_line, size, texts=texts)
 
 
 def _attribute_name(key_index: int) -> str:
     """Return the attribute of a decoded row that holds a key, which need not be an identifier."""
     return f"f{key_index}"
+
+
+def _json_type(depth: int) -> Any:
+    """Return the type of any JSON value whose lists and objects are at most `depth` levels deep."""
+    scalar: Any = str | int | float | bool | None
+    if depth == 0:
+        return scalar
+    item = _json_type(depth - 1)
+    return scalar | GenericAlias(list, item) | GenericAlias(dict, (str, item))
 
 
 @lru_cache(16)
@@ -204,8 +205,8 @@ def _row_decoder(
     """Return a function that decodes a JSON object with exactly these `keys` into a struct.
 
     The function raises a ValueError unless `text_field` holds a non-empty string, and only the
-    `nested_keys` hold lists or objects. The struct's attributes are `f0`, `f1` and so on, in the
-    order of `keys`. `text_field` must be one of `keys`.
+    `nested_keys` hold lists or objects, at most 6 levels deep. The struct's attributes are `f0`,
+    `f1` and so on, in the order of `keys`. `text_field` must be one of `keys`.
     """
     attributes: list[tuple[str, Any]] = []
     key_by_attribute = {}
@@ -214,9 +215,9 @@ def _row_decoder(
         if key == text_field:
             value_type = Annotated[str, msgspec.Meta(min_length=1)]
         elif key in nested_keys:
-            value_type = Any
+            value_type = _json_type(_DEEPEST_BULK_NESTING)
         else:
-            value_type = str | int | float | bool | None
+            value_type = _json_type(0)
         attribute = _attribute_name(index)
         attributes.append((attribute, value_type))
         key_by_attribute[attribute] = key
