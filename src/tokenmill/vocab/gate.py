@@ -3,6 +3,9 @@
 BPE never merges across the boundaries that the pre-tokenizer makes, so a token could not span a
 whole line such as `push   %rbp`. The *gate* is a first alternative, put before the pattern of each
 split stage, that matches one whole line of the domain. All other text is split as before.
+
+Added tokens are matched before the pre-tokenizer runs. So the gate saves little with a base such as
+Pythia, whose added tokens for runs of spaces have already split each line.
 """
 
 import re
@@ -114,6 +117,7 @@ def _as_regex_split(stage: Spec) -> Spec:
     Raises TokenmillError unless it is a Digits stage, or a Split stage that keeps its matches.
     """
     if stage["type"] == "Digits":
+        # In tokenizers 0.23, the two may differ on U+11DE0 to U+11DE9 and U+16FF4 to U+16FF6.
         return split_stage(r"\p{N}" if stage["individual_digits"] else r"\p{N}+")
     keeps_matches = (stage.get("behavior"), stage.get("invert")) in _KEEPS_MATCHES
     if stage["type"] != "Split" or not keeps_matches:
