@@ -30,7 +30,8 @@ _FEWEST_WINDOWS_OF_A_FILE = 4
 _EDGE_TOKENS = 3
 # Text is often encoded a line or a sentence at a time, which changes the tokens at those seams.
 _SEAM = re.compile(rb"[\n.!?]|\A\s+\Z")
-# docs/checks.md has the shares that were measured for right and wrong tokenizers.
+# The right tokenizer changes almost no tokens. A wrong one usually changes more than this share.
+# On very repetitive text a wrong one can stay below it, and is then missed.
 _TOLERATED_SHARE = 0.025
 _TOLERATED_CHANGES = 8
 # The upper 16 bits of a 32-bit id are at most this, in a vocabulary of up to 524,288 tokens.
