@@ -162,6 +162,15 @@ def as_rows(items: Sequence[Row | Pair]) -> list[Row]:
     return [*rows, *(pair.chosen for pair in pairs), *(pair.rejected for pair in pairs)]
 
 
+def join_rows(rows: Sequence[Row]) -> Row:
+    """Return one row that has all the documents of `rows`, and no padding."""
+    return Row(
+        ids=np.concatenate([row.ids[: row.lengths.sum()] for row in rows]),
+        loss_mask=np.concatenate([row.loss_mask[: row.lengths.sum()] for row in rows]),
+        lengths=np.concatenate([row.lengths for row in rows]),
+    )
+
+
 def collate(items: Sequence[Row | Pair]) -> Batch:
     """Stack one or more rows or pairs of the same length into a `Batch`.
 

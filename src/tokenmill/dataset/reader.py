@@ -25,6 +25,7 @@ from tokenmill.dataset.tables import (
     SPAN,
     Table,
     files_of_documents,
+    group_by_shard,
     read_chunks,
     shard_file,
 )
@@ -338,9 +339,7 @@ class Dataset:
         Its `line` counts from the start of the shard, and not from that of the input file.
         """
         entries = np.empty(len(spans), DOCUMENT)
-        by_shard = spans["shard"].argsort()
-        shards, firsts = np.unique(spans["shard"][by_shard], return_index=True)
-        for shard, indices in zip(shards.tolist(), np.split(by_shard, firsts[1:]), strict=False):
+        for shard, indices in group_by_shard(spans):
             entries[indices] = self._mapped[shard, "docs"].take(spans["document"][indices])
         return entries
 
@@ -387,12 +386,20 @@ class PairDataset(Dataset):
 
         `spans` has a `SPAN` entry for each whole pair, as `document_spans` yields them.
         """
-        chosen = np.empty(len(spans), np.uint32)
-        for shard in np.unique(spans["shard"]).tolist():
-            in_shard = spans["shard"] == shard
-            chosen[in_shard] = self._mapped[shard, "pairs"]["chosen"][spans["document"][in_shard]]
-        longer: Table = np.maximum(chosen, spans["length"] - chosen)
+        longer: Table = self.side_lengths(spans).max(axis=0)
         return longer
+
+    def side_lengths(self, spans: Table) -> Table:
+        """Return the lengths in tokens of the pairs' chosen sides and of their rejected sides.
+
+        `spans` has a `SPAN` entry for each whole pair, and the result has the shape
+        `(2, len(spans))`. Each length includes the prompt.
+        """
+        chosen = np.empty(len(spans), np.uint32)
+        for shard, indices in group_by_shard(spans):
+            pairs = self._mapped[shard, "pairs"].take(spans["document"][indices])
+            chosen[indices] = pairs["chosen"]
+        return np.stack([chosen, spans["length"] - chosen])
 
     def longest_side(self) -> int:
         """Return the most tokens in a prompt with one of its answers, or 0 for an empty split."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.dataset.reader import Dataset, PairDataset
-from tokenmill.dataset.tables import Table
+from tokenmill.dataset.tables import Table, group_by_shard
 
 # The counts for one row. For a preference pair, they cover both sides.
 ROW_COUNTS = np.dtype(
@@ -73,25 +73,14 @@ class RowCounter:
 
         counts = np.empty(len(rows), ROW_COUNTS)
         counts["trained_tokens"] = np.add.reduceat(trained, first_spans)
-        if self._is_paired:
-            counts["attention_cost"] = self._pair_costs(spans)
+        if isinstance(self._dataset, PairDataset):
+            sides = self._dataset.side_lengths(spans).astype(np.int64)
+            padding = seq_len - sides
+            counts["attention_cost"] = (sides**2 + padding**2).sum(axis=0)
         else:
             padding = seq_len - np.add.reduceat(lengths, first_spans)
             counts["attention_cost"] = np.add.reduceat(lengths**2, first_spans) + padding**2
         return counts
-
-    def _pair_costs(self, spans: Table) -> NDArray[np.int64]:
-        """Return the attention cost of each preference pair, given one span for each pair.
-
-        It is the sum of the squared lengths of both sides, and of each side's padding.
-        """
-        chosen = np.empty(len(spans), np.int64)
-        for shard, indices in self._group_by_masked_shard(spans):
-            chosen[indices] = self._chosen_lengths(shard, spans.take(indices))
-        sides = np.stack([chosen, spans["length"] - chosen])
-        padding = self._dataset.seq_len - sides
-        costs: NDArray[np.int64] = (sides**2 + padding**2).sum(axis=0)
-        return costs
 
     def _count_masked_labels(self, shard: int, spans: Table) -> NDArray[np.int64]:
         """Return the number of labels with loss in each of `spans`, all in one masked shard.
@@ -108,25 +97,17 @@ class RowCounter:
             counts[index] = np.count_nonzero(mask[start : start + length])
         counts -= mask[starts]
         if self._is_paired:
-            counts -= mask[starts + self._chosen_lengths(shard, spans)]
+            pairs = self._dataset.shard_table(shard, "pairs").take(spans["document"])
+            counts -= mask[starts + pairs["chosen"]]
         return counts
-
-    def _chosen_lengths(self, shard: int, spans: Table) -> Table:
-        pairs = self._dataset.shard_table(shard, "pairs")
-        return pairs.take(spans["document"])["chosen"]
 
     def _group_by_masked_shard(self, spans: Table) -> Iterator[tuple[int, NDArray[np.intp]]]:
         """Yield each shard with a loss mask that some of `spans` lie in, with their indices.
 
         Shards of preference pairs always have a mask.
         """
-        is_masked = self._shard_is_masked
-        if not is_masked.any():
+        if not self._shard_is_masked.any():
             return
-        # NumPy's stable sort is a radix sort for small integer types.
-        shards = spans["shard"].astype(np.min_scalar_type(len(is_masked)))
-        by_shard = shards.argsort(kind="stable")
-        sizes = np.bincount(shards, minlength=len(is_masked))
-        starts = sizes.cumsum() - sizes
-        for shard in np.flatnonzero(is_masked & (sizes > 0)).tolist():
-            yield shard, by_shard[starts[shard] : starts[shard] + sizes[shard]]
+        for shard, indices in group_by_shard(spans):
+            if self._shard_is_masked[shard]:
+                yield shard, indices

@@ -143,6 +143,17 @@ def files_of_documents(files: Table, first: int, end: int) -> Table:
     return files[bisect_left(documents, first) : bisect_left(documents, end)]
 
 
+def group_by_shard(spans: Table) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Yield the number of each shard that some of `spans` lie in, with their indices in `spans`."""
+    sizes = np.bincount(spans["shard"])
+    # NumPy's stable sort is a radix sort for small integer types.
+    shards = spans["shard"].astype(np.min_scalar_type(len(sizes)))
+    by_shard = shards.argsort(kind="stable")
+    starts = sizes.cumsum() - sizes
+    for shard in np.flatnonzero(sizes).tolist():
+        yield shard, by_shard[starts[shard] : starts[shard] + sizes[shard]]
+
+
 def whole_spans(documents: Table, shard: int, first: int) -> Table:
     """Return a `SPAN` array in which each element covers one of `documents` in full.
 

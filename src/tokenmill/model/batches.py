@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError, require_extra, require_range
+from tokenmill.dataset.batch import join_rows
 from tokenmill.dataset.loader import Loader, as_rows, collate
 from tokenmill.dataset.reader import Pair, Row, open_dataset
 
@@ -102,7 +103,7 @@ class Collator:
 
         single_rows = as_rows(rows)
         if self.flash_attention:
-            single_rows = [_joined(single_rows)]
+            single_rows = [join_rows(single_rows)]
         elif self.unpack:
             single_rows = _row_for_each_document(single_rows)
         batch = collate(single_rows)
@@ -121,18 +122,9 @@ class Collator:
         return arguments
 
 
-def _joined(rows: Sequence[Row]) -> Row:
-    """Return one row that has all the documents of `rows`, and no padding."""
-    return Row(
-        ids=np.concatenate([row.ids[: row.lengths.sum()] for row in rows]),
-        loss_mask=np.concatenate([row.loss_mask[: row.lengths.sum()] for row in rows]),
-        lengths=np.concatenate([row.lengths for row in rows]),
-    )
-
-
 def _row_for_each_document(rows: Sequence[Row]) -> list[Row]:
     """Return the documents of `rows` in order, each padded with id 0 to the longest of them."""
-    joined = _joined(rows)
+    joined = join_rows(rows)
     width = int(joined.lengths.max())
     starts = joined.lengths.cumsum()[:-1]
     documents = zip(np.split(joined.ids, starts), np.split(joined.loss_mask, starts), strict=True)

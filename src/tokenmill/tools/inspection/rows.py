@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.dataset.batch import join_rows
 from tokenmill.dataset.loader import as_rows
 from tokenmill.dataset.reader import Dataset, Pair, Row
 from tokenmill.dataset.tables import Table
@@ -115,9 +116,7 @@ class RowDecoder:
 
         The pieces have no `tokens` yet. Raises `TokenmillError` for an id outside the vocabulary.
         """
-        rows = as_rows([item])
-        ids = np.concatenate([row.ids[: row.lengths.sum()] for row in rows])
-        mask = np.concatenate([row.loss_mask[: row.lengths.sum()] for row in rows])
+        ids, mask, _ = join_rows(as_rows([item]))
         if ids.max() >= self._tokenizer.vocab_size:
             raise TokenmillError(f"Row {index} has ids that are no tokens. Run tokenmill verify.")
         start = 0
