@@ -19,6 +19,8 @@
                     reduce such a shard to the documents that `repack --compact` kept
     retokenize_joined
                     compare the documents of `--join-by` with their files
+    retokenize_runner
+                    tokenize the input in a temporary folder, for both kinds of comparison
     stored_exclusions
                     leave out again the records that `--exclude` left out
 """

@@ -6,7 +6,6 @@ text, so they are imported again.
 """
 
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ import numpy as np
 from tokenmill.build.encoder import EncoderOptions, WriteShard
 from tokenmill.build.original_inputs import find_input
 from tokenmill.build.shard_task import ProcessShard
-from tokenmill.build.sharded_runner import Checkpointing, ShardedRunner
 from tokenmill.chat.encoder import ChatOptions
 from tokenmill.chat.pair_encoder import PairOptions
 from tokenmill.core.errors import TokenmillError
@@ -28,7 +26,6 @@ from tokenmill.dataset.reader import Dataset
 from tokenmill.dataset.tables import DOCUMENT, read_chunks, shard_file
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import REVISIONS, Job
-from tokenmill.runner.output import Output
 from tokenmill.runner.receipts import TaskFiles
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.plan import Shard
@@ -43,6 +40,7 @@ from tokenmill.tools.importing.encoder import ImportOptions
 from tokenmill.tools.importing.layouts import with_layouts
 from tokenmill.tools.retokenize_compacted import CompactedShards
 from tokenmill.tools.retokenize_joined import require_same_joined_ids
+from tokenmill.tools.retokenize_runner import tokenized_again, wrong_ids_error
 from tokenmill.tools.stored_exclusions import StoredExclusions
 
 _ENCODER_OPTIONS: dict[str, Any] = {
@@ -170,19 +168,10 @@ def _check_origin(dataset: Dataset, origin_index: int, workers: Workers) -> None
     files = [find_input(original) for original in origin.job.inputs]
     if isinstance(options, ImportOptions):
         files = with_layouts(files, options, tokenizer)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Output(scratch, overwrite=False).open() as output,
-    ):
-        runner = ShardedRunner(
-            work,
-            _Checksums,
-            files,
-            origin.reading.as_options(),
-            Checkpointing(output, origin.job),
-            shards=[manifest.shards[number].parts for number in numbers],
-        )
-        runner.run(tokenizer, workers, "Tokenizing again", strict=False)
+    shards = [manifest.shards[number].parts for number in numbers]
+    with tokenized_again(
+        origin, files, work, _Checksums, tokenizer=tokenizer, workers=workers, shards=shards
+    ) as (runner, output):
         for number, shard in zip(numbers, runner.finished, strict=True):
             stored = _stored_checksums(dataset, number)
             if any(shard.value.get(suffix) != stored[suffix] for suffix in stored):
@@ -265,10 +254,7 @@ def _mismatch_error(
             f"{dataset.folder} differs from the ids that it was imported from{place}. "
             "Import them again with --overwrite."
         )
-    return TokenmillError(
-        f"{dataset.folder / shard_file(number, 'ids')} does not have the reference's ids{place}. "
-        "Build the dataset again with --engine reference --overwrite."
-    )
+    return wrong_ids_error(dataset, number, place)
 
 
 def _first_difference(dataset: Dataset, number: int, new_ids: Path) -> str:

@@ -4,7 +4,6 @@ The input is tokenized into segments again. Each stored document lists the files
 from, and must equal their new segments. So neither the test sets nor the duplicates are needed.
 """
 
-import tempfile
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +14,7 @@ from tokenmill.build.buckets import Buckets
 from tokenmill.build.encoder import WriteShard, WrittenShard
 from tokenmill.build.joining.segments import PLACED_SEGMENT, SegmentShards, file_hashes
 from tokenmill.build.original_inputs import find_input
-from tokenmill.build.sharded_runner import Checkpointing, ShardedRunner
+from tokenmill.build.sharded_runner import ShardedRunner
 from tokenmill.build.stored_documents import StoredDocuments
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.permutation import scramble
@@ -29,6 +28,7 @@ from tokenmill.sources.plan import Shard
 from tokenmill.text.code.encoder import CodeOptions
 from tokenmill.text.encoder import TextCounters
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tools.retokenize_runner import tokenized_again, wrong_ids_error
 
 _KEYED_SEGMENT = np.dtype([("key", "<u8"), ("placed", PLACED_SEGMENT)])
 
@@ -55,18 +55,10 @@ def require_same_joined_ids(
     """
     origin = dataset.manifest.origins[dataset.manifest.shards[numbers[0]].origin]
     files = [find_input(original) for original in origin.job.inputs]
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Output(scratch, overwrite=False).open() as output,
-    ):
-        runner: ShardedRunner[WrittenShard[TextCounters]] = ShardedRunner(
-            _WriteSegments(options),
-            WrittenShard[TextCounters],
-            files,
-            origin.reading.as_options(),
-            Checkpointing(output, origin.job),
-        )
-        runner.run(tokenizer, workers, "Tokenizing again", strict=False)
+    work = _WriteSegments(options)
+    with tokenized_again(
+        origin, files, work, WrittenShard[TextCounters], tokenizer=tokenizer, workers=workers
+    ) as (runner, output):
         _compare_shards(dataset, numbers, _stage_segments(dataset, numbers[0], runner, output))
 
 
@@ -164,8 +156,5 @@ def _mismatch_error(dataset: Dataset, number: int, file: Table) -> TokenmillErro
     `file` is a single `JOINED_FILE` entry, which gives the input file and line to name.
     """
     origin = dataset.manifest.origins[dataset.manifest.shards[number].origin]
-    return TokenmillError(
-        f"{dataset.folder / shard_file(number, 'ids')} does not have the reference's ids for "
-        f"{origin.job.inputs[file['file']].name}, line {file['line']}. "
-        "Build the dataset again with --engine reference --overwrite."
-    )
+    name = origin.job.inputs[file["file"]].name
+    return wrong_ids_error(dataset, number, f" for {name}, line {file['line']}")
