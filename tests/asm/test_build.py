@@ -12,7 +12,8 @@ import pytest
 from helpers import COMMAND, exhaustive, read_jsonl, run_cli, slow, write_jsonl
 
 from tokenmill import asm
-from tokenmill.asm.corpus.disassembly.raw import raw_listings
+from tokenmill.asm.corpus.disassembly.objdump import listings_of
+from tokenmill.asm.corpus.disassembly.raw import raw_functions
 from tokenmill.asm.corpus.function_records import compile_to_records
 from tokenmill.core.errors import TokenmillError
 from tokenmill.listings import x86
@@ -112,7 +113,7 @@ def test_callees_are_named_where_linking_fails(tmp_path, compiler):
 def test_object_files_and_programs_name_the_same_callees(tmp_path, flags):
     (tmp_path / "a.c").write_text(SOURCE + "int outside; int main(void) { return pick(); }")
     subprocess.run(["gcc", *flags, "a.c", "-o", "a"], cwd=tmp_path, check=True)
-    listings = raw_listings(tmp_path / "a")
+    listings = listings_of(raw_functions(tmp_path / "a"))
     assert set(listings) == {"helper", "pick", "count", "main"}
     callees = re.findall(r"call +\w+ <(.*)>", listings["count"])
     assert callees == ["puts@plt", "count", "strlen@plt", "helper"]

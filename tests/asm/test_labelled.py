@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from tokenmill.asm.corpus.disassembly.directives import number_directive, string_directive
-from tokenmill.asm.corpus.disassembly.labelled import labelled_listings
+from tokenmill.asm.corpus.disassembly.labelled import labelled_functions
 from tokenmill.asm.corpus.disassembly.memory_access import MemoryAccess
+from tokenmill.asm.corpus.disassembly.objdump import listings_of
 from tokenmill.core.errors import RecordError
 from tokenmill.listings.forms import form_of
 
@@ -100,7 +101,7 @@ def folder(tmp_path_factory):
 
 
 def test_a_listing_shows_what_it_reads(folder):
-    listings = labelled_listings(folder / "a.o", func0=True)
+    listings = listings_of(labelled_functions(folder / "a.o", func0=True))
     assert set(listings) == {*re.findall(r"(?m)^\w.*?(\w+)\(.*\) {", SOURCE), "main"}
     wanted = {
         "scale": [".double 2.54", r'.string "hi\n"', ",counter(%rip)", " table+0x8(%rip)"],
@@ -123,7 +124,7 @@ def test_a_listing_shows_what_it_reads(folder):
 def test_listings_assemble_to_a_program_that_does_the_same(folder, level):
     gcc(folder, f"-{level}", "-fPIE", "-fno-inline", "a.c", "-o", "first")
     (folder / "data.s").write_text(".comm counter,4,4\n.comm table,64,8\n")
-    assemble(folder, labelled_listings(folder / "first").values(), "data.s")
+    assemble(folder, listings_of(labelled_functions(folder / "first")).values(), "data.s")
     first, again = (subprocess.check_output(folder / name) for name in ("first", "again"))
     assert again == first and b"88" in first
 
@@ -139,9 +140,9 @@ def test_listings_assemble_to_a_program_that_does_the_same(folder, level):
 def test_linking_changes_no_listing(folder, mode, level):
     gcc(folder, f"-{level}", mode, "-c", "a.c", "-o", "unit.o")
     gcc(folder, mode, LINKS[mode], "other.c", "unit.o", "-o", "linked")
-    linked = labelled_listings(folder / "linked")
+    linked = listings_of(labelled_functions(folder / "linked"))
     assert linked.pop("other").endswith('.string "moves all else"\n')
-    assert linked == labelled_listings(folder / "unit.o")
+    assert linked == listings_of(labelled_functions(folder / "unit.o"))
 
 
 def test_values_read_back_exactly():
@@ -163,7 +164,7 @@ def test_values_read_back_exactly():
 def test_a_file_that_is_cut_short_is_refused(folder, size):
     (folder / "cut.o").write_bytes((folder / "a.o").read_bytes()[:size])
     with pytest.raises(RecordError, match="not labelled"):
-        labelled_listings(folder / "cut.o")
+        listings_of(labelled_functions(folder / "cut.o"))
 
 
 @pytest.mark.slow
@@ -176,7 +177,7 @@ def test_the_benchmarks_functions_pass_their_tests_when_assembled_again(tmp_path
         gcc(tmp_path, "-std=gnu17", f"-{task['type']}", "-fPIE", "-c", "f.c")
         # The test gets the declarations of the C, and the code of the listing.
         (tmp_path / "t.c").write_text(f"#pragma weak func0\n{task['c_func']}\n{task['c_test']}")
-        listing = labelled_listings(tmp_path / "f.o")["func0"]
+        listing = listings_of(labelled_functions(tmp_path / "f.o"))["func0"]
         # A static variable is named, and so is somebody else's to define.
         statics = set(re.findall(r"[ ,]([a-z_]\w*)(?:\+\w+)?\(%rip", listing))
         (tmp_path / "data.s").write_text("".join(f".comm {name},65536,32\n" for name in statics))

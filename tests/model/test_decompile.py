@@ -11,7 +11,8 @@ from tiny_models import load, make_model
 
 import tokenmill
 from tokenmill import asm, model
-from tokenmill.asm.corpus.disassembly.raw import raw_listings
+from tokenmill.asm.corpus.disassembly.objdump import listings_of
+from tokenmill.asm.corpus.disassembly.raw import raw_functions
 from tokenmill.core.errors import TokenmillError
 from tokenmill.listings.prompt import decompile_prompt
 from tokenmill.model.generation import Generator
@@ -138,7 +139,7 @@ def test_functions_of_compiled_code(tmp_path, base, prompts, form):
     asm.decompile(base, compiled, answers, **options)
     assert [answer["name"] for answer in read_jsonl(answers)] == ["twice", "main"]
     asm.decompile(base, compiled, answers, function=["twice"], func0=True, **options)
-    listing = raw_listings(tmp_path / "two", func0=True)["twice"]
+    listing = listings_of(raw_functions(tmp_path / "two", func0=True))["twice"]
     assert prompts[2:] == [f"# This is the assembly code:\n{listing}# What is the source code?\n"]
     with pytest.raises(TokenmillError, match="one of: twice, main"):
         asm.decompile(base, compiled, answers, function="thrice", **options)

@@ -52,6 +52,11 @@ def c_tokens(text: str, *, whole_directives: bool = False) -> Iterator[re.Match[
     return pattern.finditer(text)
 
 
+def code_tokens(text: str) -> list[re.Match[str]]:
+    """Return the matches that `c_tokens` gives for the C source `text`, except for its comments."""
+    return [token for token in c_tokens(text) if token.lastgroup != "comment"]
+
+
 def without_comments(text: str) -> str:
     """Return C source without its comments. A line that had only comments is removed."""
     text = _TOKEN.sub(

@@ -15,8 +15,9 @@ from pathlib import Path
 import msgspec
 
 from tokenmill.asm.corpus.disassembly.elf import POINTER_BYTES, ElfImage
-from tokenmill.asm.corpus.disassembly.labelled import labelled_listings
-from tokenmill.asm.corpus.disassembly.raw import raw_listings
+from tokenmill.asm.corpus.disassembly.labelled import labelled_functions
+from tokenmill.asm.corpus.disassembly.objdump import listings_of
+from tokenmill.asm.corpus.disassembly.raw import raw_functions
 from tokenmill.asm.corpus.flags import with_absolute_paths
 from tokenmill.asm.corpus.names import base_name
 from tokenmill.asm.corpus.programs import (
@@ -185,11 +186,13 @@ class Compiler(msgspec.Struct, frozen=True):
         linked, if it can be, into a `.so` file that is left beside it.
         """
         if self.form == "labelled":
-            return labelled_listings(
-                object_file, func0=self.func0, timeout=self.timeout, objdump=self.objdump
-            )
-        binary = self._link_if_possible(object_file)
-        return raw_listings(binary, func0=self.func0, timeout=self.timeout, objdump=self.objdump)
+            disassemble = labelled_functions
+            path = object_file
+        else:
+            disassemble = raw_functions
+            path = self._link_if_possible(object_file)
+        functions = disassemble(path, func0=self.func0, timeout=self.timeout, objdump=self.objdump)
+        return listings_of(functions)
 
     def dependencies(self, root: Path, name: str) -> list[str]:
         """Return the paths of `root / name` and of every header that it includes, directly or not.

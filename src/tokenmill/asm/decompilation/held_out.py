@@ -20,7 +20,7 @@ from tokenmill.core.options import DatasetFolder, OutputFile
 from tokenmill.core.table import format_counts
 from tokenmill.dataset.location import public_name
 from tokenmill.dataset.reader import Dataset, open_dataset
-from tokenmill.listings.c_tokens import c_tokens
+from tokenmill.listings.c_tokens import code_tokens
 from tokenmill.runner.file_output import FileOutput
 from tokenmill.sources.guesses import Guess, guess_lines
 from tokenmill.sources.records import Record, content_hash
@@ -175,5 +175,5 @@ def _c_hash(record: Record) -> bytes | None:
     c = record.value("c")
     if not isinstance(c, str) or not c:
         return None
-    tokens = (token[0] for token in c_tokens(c) if token.lastgroup != "comment")
+    tokens = (token[0] for token in code_tokens(c))
     return content_hash(" ".join(tokens))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tokenmill.asm.corpus.compiler import ALL_LEVELS
 from tokenmill.asm.corpus.disassembly.elf import ELF_MAGIC
 from tokenmill.asm.corpus.disassembly.labelled import labelled_functions
-from tokenmill.asm.corpus.disassembly.objdump import DisassembledFunction
+from tokenmill.asm.corpus.disassembly.objdump import WHOLE_BINARY_SECONDS, DisassembledFunction
 from tokenmill.asm.corpus.disassembly.raw import raw_functions, raw_functions_in_dump
 from tokenmill.asm.corpus.names import renamed_to_func0
 from tokenmill.asm.decompilation.records import (
@@ -32,7 +32,6 @@ from tokenmill.sources.records import Record
 
 # The first bytes of an ELF file, a static library, a Windows program and a macOS one.
 _BINARY_SIGNATURES = (ELF_MAGIC, b"!<arch>\n", b"MZ\x90", b"\xcf\xfa\xed\xfe")
-_DISASSEMBLY_SECONDS = 600
 # Where a record may have its listing, in order of preference. A plain text file gives `text`.
 _INPUT_FIELDS = ("input_asm_prompt", "asm", "text")
 
@@ -171,7 +170,7 @@ def _functions_in_binary(path: str | Path, func0: bool, form: Form | None) -> li
     disassemble = labelled_functions if form == "labelled" else raw_functions
     try:
         functions = disassemble(
-            path, func0=func0, timeout=_DISASSEMBLY_SECONDS, warn_of_missed_code=True
+            path, func0=func0, timeout=WHOLE_BINARY_SECONDS, warn_of_missed_code=True
         )
     except RecordError as error:
         if error.reason == "not labelled":

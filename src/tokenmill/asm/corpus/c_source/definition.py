@@ -8,7 +8,7 @@ from tokenmill.asm.corpus.c_source.compiled_tokens import (
     directive_name,
 )
 from tokenmill.asm.corpus.names import BENCHMARK_NAME
-from tokenmill.listings.c_tokens import c_tokens
+from tokenmill.listings.c_tokens import c_tokens, code_tokens
 
 # Why a function has no C, as a record's `no_c` field gives it. One of the constants below.
 NoCReason = str
@@ -44,7 +44,7 @@ class CDefinition(NamedTuple):
 
         Strings, comments, struct members and tags that have the same name stay as they are.
         """
-        tokens = [token for token in c_tokens(self.text) if token.lastgroup != "comment"]
+        tokens = code_tokens(self.text)
         words = [token[0] for token in tokens]
         name_length = len(self.name_tokens)
         text = self.text

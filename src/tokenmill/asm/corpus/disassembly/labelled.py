@@ -60,14 +60,6 @@ _LOOKAHEAD = 12
 _MAX_BYTES_OUTSIDE_ARRAY = 64
 
 
-def labelled_listings(
-    path: str | Path, *, func0: bool = False, timeout: float = 60, objdump: str = "objdump"
-) -> dict[str, str]:
-    """Map each function's name to its assembly text: `labelled_functions` without the addresses."""
-    functions = labelled_functions(path, func0=func0, timeout=timeout, objdump=objdump)
-    return {name: function.listing for name, function in functions.items()}
-
-
 def labelled_functions(
     path: str | Path,
     *,

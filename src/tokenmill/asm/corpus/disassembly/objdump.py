@@ -10,6 +10,7 @@ Disassembly of section .text:
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ HEADING_LINE = re.compile(r"([0-9a-f]+) <(.+)>:$")
 INSTRUCTION_LINE = re.compile(r" *([0-9a-f]+):\t(.+)")
 # The comment after an instruction. On Arm, a `#` with no space after it starts a number instead.
 TRAILING_COMMENT = re.compile(r"\s+(?:#|//|;|@)(?: .*)?$")
+
+# The time limit for a whole program or library, which may be large.
+WHOLE_BINARY_SECONDS = 600
 
 # The C runtime's functions, which the linker adds to every program.
 STARTUP_FUNCTIONS = {
@@ -49,6 +53,11 @@ class DisassembledFunction(NamedTuple):
 
     listing: str
     addresses: tuple[range, ...]
+
+
+def listings_of(functions: Mapping[str, DisassembledFunction]) -> dict[str, str]:
+    """Map the name of each of `functions` to its assembly text, without its addresses."""
+    return {name: function.listing for name, function in functions.items()}
 
 
 def run_objdump(path: str | Path, timeout: float, objdump: str) -> str:

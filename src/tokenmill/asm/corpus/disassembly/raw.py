@@ -63,14 +63,6 @@ class _DumpPart:
     end: int
 
 
-def raw_listings(
-    path: str | Path, *, func0: bool = False, timeout: float = 60, objdump: str = "objdump"
-) -> dict[str, str]:
-    """Map each function's name to its assembly text: `raw_functions` without the addresses."""
-    functions = raw_functions(path, func0=func0, timeout=timeout, objdump=objdump)
-    return {name: function.listing for name, function in functions.items()}
-
-
 def raw_functions(
     path: str | Path,
     *,

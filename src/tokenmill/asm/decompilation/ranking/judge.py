@@ -9,15 +9,14 @@
 """
 
 import re
-import tempfile
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.asm.corpus.compiler import ALL_LEVELS
 from tokenmill.asm.corpus.disassembly.elf import ElfImage
-from tokenmill.asm.corpus.disassembly.labelled import labelled_listings
-from tokenmill.asm.corpus.disassembly.raw import raw_listings
+from tokenmill.asm.corpus.disassembly.labelled import labelled_functions
+from tokenmill.asm.corpus.disassembly.objdump import WHOLE_BINARY_SECONDS, listings_of
 from tokenmill.asm.corpus.names import BENCHMARK_NAME, base_name
 from tokenmill.asm.decompilation.answers import Verdict
 from tokenmill.asm.decompilation.input_functions import InputFunction
@@ -36,12 +35,11 @@ from tokenmill.asm.decompilation.scoring.answer_text import (
     written_function_name,
 )
 from tokenmill.asm.decompilation.scoring.hidden_assembly import adds_inline_assembly
-from tokenmill.asm.decompilation.scoring.object_comparison import quote_line
+from tokenmill.asm.decompilation.scoring.object_comparison import ObjectFile, quote_line
 from tokenmill.core.errors import RecordError
 from tokenmill.core.progress import warn
 from tokenmill.listings.forms import form_of
 
-_DISASSEMBLY_SECONDS = 600
 _HEADING = re.compile(r"<(.+)>:\s*")
 _X86_REGISTER = re.compile(r"%(?:[re]\w\w?|xmm)")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
@@ -146,10 +144,9 @@ class AnswerJudge:
             RecordError: The object file cannot be disassembled.
         """
         is_raw = form_of(target.listing) == "raw"
-        with tempfile.NamedTemporaryFile(prefix="tokenmill-", suffix=".o") as file:
-            Path(file.name).write_bytes(object_code)
-            answer = CompiledCode(labelled_listings(file.name), ElfImage(file.name))
-            listings = raw_listings(file.name) if is_raw else answer.listings
+        object_file = ObjectFile(object_code, "objdump")
+        answer = CompiledCode(object_file.listings, object_file.image)
+        listings = object_file.raw_listings() if is_raw else answer.listings
         if target.name not in listings or target.name not in answer.listings:
             return _not_defined(target)
 
@@ -193,13 +190,14 @@ def _load_if_binary(path: str | Path) -> CompiledCode | None:
     except RecordError:
         return None
     try:
-        return CompiledCode(labelled_listings(path, timeout=_DISASSEMBLY_SECONDS), image)
+        functions = labelled_functions(path, timeout=WHOLE_BINARY_SECONDS)
     except RecordError as error:
         warn(
             f"The data in {path} could not be read ({error}). Answers are compared with the "
             "listings alone, so fewer of them can match exactly."
         )
         return None
+    return CompiledCode(listings_of(functions), image)
 
 
 def _identifier_in_heading(listing: str) -> str:

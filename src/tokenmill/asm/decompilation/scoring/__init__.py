@@ -19,5 +19,6 @@ Both use:
     hidden_assembly    finds the ways in which C can hand instructions to the assembler
     sandbox            runs a shell script under bubblewrap, with limits
     toolchain          finds the compiler, and checks that it starts in the sandbox
+    tallies            groups the verdicts by level, and counts their results
     intervals          confidence intervals for the rates
 """

@@ -1,6 +1,5 @@
 """`decompile score` on a benchmark: re-compilability and re-executability, by level."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from tokenmill.asm.decompilation.scoring.execution import (
 )
 from tokenmill.asm.decompilation.scoring.intervals import Interval, format_rate, wilson_interval
 from tokenmill.asm.decompilation.scoring.sandbox import Sandbox
+from tokenmill.asm.decompilation.scoring.tallies import by_level, count_results
 from tokenmill.asm.decompilation.scoring.toolchain import find_toolchain
 from tokenmill.core.table import format_counts, table
 from tokenmill.sources.guesses import Guess, guess_lines
@@ -121,14 +121,11 @@ class BenchmarkJudge:
         `verdicts` is keyed by (task id, level), and must not be empty. A task that it lacks is not
         counted at all.
         """
-        levels = {}
-        for level in sorted({key[-1] for key in verdicts}):
-            at_level = {key: verdict for key, verdict in verdicts.items() if key[-1] == level}
-            levels[level] = _count_passes(at_level)
+        levels = {level: _count_passes(at_level) for level, at_level in by_level(verdicts).items()}
         return Scored(
             levels=levels,
             total=_count_passes(verdicts),
-            results=dict(Counter(verdict.result for verdict in verdicts.values()).most_common()),
+            results=count_results(verdicts),
             sandboxed=self._toolchain.sandbox.isolated,
             compiler=self._toolchain.version,
             dialect=C_DIALECT,

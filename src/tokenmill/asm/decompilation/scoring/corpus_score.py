@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from tokenmill.asm.decompilation.scoring.intervals import Interval, format_rate,
 from tokenmill.asm.decompilation.scoring.recompilation import BaselineBuild, RecompilationVerdict
 from tokenmill.asm.decompilation.scoring.sandbox import Sandbox
 from tokenmill.asm.decompilation.scoring.source_copy import SourceCopy
+from tokenmill.asm.decompilation.scoring.tallies import by_level, count_results
 from tokenmill.asm.decompilation.scoring.toolchain import Toolchain, find_toolchain
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
@@ -204,15 +205,12 @@ class CorpusJudge:
                 "to other instructions than their records have, and answers are compared with the "
                 "new ones. Has the compiler or a header changed since `asm build`?"
             )
-        levels = {}
-        for level in sorted({key[-1] for key in verdicts}):
-            at_level = {key: verdict for key, verdict in verdicts.items() if key[-1] == level}
-            levels[level] = _count_matches(at_level)
+        levels = {level: _count_matches(at_level) for level, at_level in by_level(verdicts).items()}
         versions = {toolchain.version for toolchain in self._toolchains.values()}
         return Matched(
             levels=levels,
             total=_count_matches(verdicts),
-            results=dict(Counter(verdict.result for verdict in verdicts.values()).most_common()),
+            results=count_results(verdicts),
             without_c=self._records_without_c,
             sandboxed=self._sandbox.isolated,
             compiler="; ".join(sorted(versions)),

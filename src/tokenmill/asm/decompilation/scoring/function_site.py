@@ -13,7 +13,7 @@ from tokenmill.asm.decompilation.scoring.answer_text import (
     replace_words,
 )
 from tokenmill.core.errors import TokenmillError
-from tokenmill.listings.c_tokens import c_tokens
+from tokenmill.listings.c_tokens import code_tokens
 
 _LINKAGE_KEYWORDS = ("static", "extern", *INLINE_KEYWORDS)
 # Where a macro makes the function's name, as in `NAME (stem)`, the name is several C tokens long.
@@ -109,8 +109,7 @@ class FunctionSite:
 
 def _token_texts(c: str) -> list[str]:
     """Return the C tokens of `c` as texts, without its comments."""
-    tokens = c_tokens(c.replace("\r\n", "\n"))
-    return [token[0] for token in tokens if token.lastgroup != "comment"]
+    return [token[0] for token in code_tokens(c.replace("\r\n", "\n"))]
 
 
 def _linkage_keywords_in(c: str) -> list[str]:

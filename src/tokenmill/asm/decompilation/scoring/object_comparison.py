@@ -6,12 +6,16 @@ Labelled listings are compared, since they show constants' values and do not dep
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 
 from tokenmill.asm.corpus.disassembly.elf import ElfImage, ElfSymbol
-from tokenmill.asm.corpus.disassembly.labelled import labelled_listings
+from tokenmill.asm.corpus.disassembly.labelled import labelled_functions
+from tokenmill.asm.corpus.disassembly.objdump import listings_of
+from tokenmill.asm.corpus.disassembly.raw import raw_functions
 from tokenmill.asm.corpus.names import base_name
 
 # A word of a listing that is no register, immediate or label. Every symbol's name is among them.
@@ -35,16 +39,32 @@ class ObjectFile:
         self.content = content
         self._objdump = objdump
 
-    @cached_property
-    def _listings_and_image(self) -> tuple[dict[str, str], ElfImage]:
+    @contextmanager
+    def _as_file(self) -> Iterator[str]:
+        """Yield the path of a temporary file that has the object file's bytes."""
         with tempfile.NamedTemporaryFile(prefix="tokenmill-", suffix=".o") as file:
             Path(file.name).write_bytes(self.content)
-            return labelled_listings(file.name, objdump=self._objdump), ElfImage(file.name)
+            yield file.name
+
+    @cached_property
+    def _listings_and_image(self) -> tuple[dict[str, str], ElfImage]:
+        with self._as_file() as path:
+            return listings_of(labelled_functions(path, objdump=self._objdump)), ElfImage(path)
+
+    @property
+    def image(self) -> ElfImage:
+        """The file's sections and symbols."""
+        return self._listings_and_image[1]
 
     @property
     def listings(self) -> dict[str, str]:
         """Each function's labelled listing, by its name."""
         return self._listings_and_image[0]
+
+    def raw_listings(self) -> dict[str, str]:
+        """Disassemble the file in the raw form, and return each function's listing by its name."""
+        with self._as_file() as path:
+            return listings_of(raw_functions(path, objdump=self._objdump))
 
     def dependencies_of(self, function: str) -> dict[str, object]:
         """Return the callees' code and the static variables' values on which `function` depends.
