@@ -8,6 +8,7 @@ Inside, the function gathers related arguments in option groups, which are froze
 The groups are what the rest of the code reads, and what `Job.of` records as a job's identity.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -50,6 +51,13 @@ Where = Annotated[str | None, Flag("EXPRESSION")]
 def flag_of(parameter: str) -> str:
     """Return the command-line option for a parameter's name: `--seq-len` for `seq_len`."""
     return "--" + parameter.replace("_", "-")
+
+
+def as_list(texts: Sequence[str] | None) -> list[str]:
+    """Return a repeatable option's values as a list. A bare string counts as one value."""
+    if isinstance(texts, str):
+        return [texts]
+    return list(texts or [])
 
 
 class OptionGroup(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.option_help import with_shared_help
-from tokenmill.core.options import Flag, OutputFolder
+from tokenmill.core.options import Flag, OutputFolder, as_list
 from tokenmill.core.progress import warn
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
@@ -39,7 +39,6 @@ from tokenmill.tokenizer.files.split_patterns import (
     token_contradicting_pattern,
 )
 from tokenmill.tokenizer.files.transformers_classes import GENERIC_CLASS
-from tokenmill.vocab.arguments import as_list
 from tokenmill.vocab.folder import CONFIG_ROLES, tokenizer_output, write_tokenizer
 from tokenmill.vocab.serving import Serving, where_it_runs
 from tokenmill.vocab.summaries import first_tokens

@@ -37,7 +37,7 @@ from tokenmill.asm.decompilation.scoring.execution import C_DIALECT
 from tokenmill.asm.decompilation.selection import parse_addresses, select_functions
 from tokenmill.core.errors import TokenmillError, require_choice, require_range
 from tokenmill.core.option_help import with_shared_help
-from tokenmill.core.options import Flag, OptionGroup, OutputFile
+from tokenmill.core.options import Flag, OptionGroup, OutputFile, as_list
 from tokenmill.core.progress import warn
 from tokenmill.core.table import format_counts, reused_suffix
 from tokenmill.listings.forms import FORMS, Form
@@ -204,7 +204,7 @@ def decompile(
     )
     if limit is not None:
         require_range("--limit", limit, 1)
-    wanted_names = [function] if isinstance(function, str) else list(function or [])
+    wanted_names = as_list(function)
     wanted_addresses = parse_addresses(address)
     out = FileOutput(output, overwrite=overwrite)
     # A server does not say how its model was trained.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.core.options import as_list
 from tokenmill.tokenizer import Tokenizer
 
 _CODE_LLAMA = ("▁<PRE>", "▁<SUF>", "▁<MID>")
@@ -35,7 +36,7 @@ def choose_fim_tokens(tokenizer: Tokenizer, chosen: str | Sequence[str] | None) 
     """
     if not chosen:
         return _own_fim_tokens(tokenizer)
-    names = [chosen] if isinstance(chosen, str) else list(chosen)
+    names = as_list(chosen)
     if len(names) == 1:
         names = [name.strip() for name in names[0].split(",")]
     if len(names) != len(_CODE_LLAMA):

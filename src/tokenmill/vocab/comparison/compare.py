@@ -9,13 +9,12 @@ import numpy as np
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.option_help import with_shared_help
-from tokenmill.core.options import Flag, Page, Separator, Where
+from tokenmill.core.options import Flag, Page, Separator, Where, as_list
 from tokenmill.runner.file_output import PageOutput
 from tokenmill.sources.corpus import Corpus, CorpusOptions, guesses_of
 from tokenmill.sources.find import Inputs
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
-from tokenmill.vocab.arguments import as_list
 from tokenmill.vocab.comparison.new_tokens import measure_new_tokens
 from tokenmill.vocab.comparison.page import comparison_page
 from tokenmill.vocab.comparison.results import Comparison, TokenizedText, TokenizerMeasurements

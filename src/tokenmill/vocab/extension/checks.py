@@ -21,6 +21,7 @@ from tokenmill.vocab.file_agreement import (
     warn_if_files_disagree,
     warn_of_disagreement,
 )
+from tokenmill.vocab.serving import Serving, model_type_of, where_it_runs
 
 # How many passages of general text a caller should include in the texts to check.
 GENERAL_PASSAGES_CHECKED = 20
@@ -89,6 +90,17 @@ def check_extension(
         _check_with_transformers(folder, base, texts, expected_ids=new_ids, expected_texts=decoded)
         libraries.append("transformers")
     return libraries
+
+
+def check_serving(extended: Tokenizer, base: BaseTokenizer, *, transformers: bool) -> Serving:
+    """Return whether transformers, vLLM and llama.cpp will give the ids of `extended`.
+
+    It is judged as the tokenizer of the model that `base` came with. With `transformers`, that
+    library may be asked in a subprocess.
+    """
+    model_type = model_type_of(base.tokenizer)
+    # Without a model type, transformers would only repeat what `check_extension` has done.
+    return where_it_runs(extended, model_type, ask=transformers and bool(model_type))
 
 
 def _indices_where_base_files_agree(

@@ -6,7 +6,6 @@
    the guard text.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from tokenmill.core.progress import progress, warn
 from tokenmill.tokenizer.files.spec import Spec, as_sentencepiece_piece, load_spec
+from tokenmill.tokenizer.literal_patterns import any_of
 from tokenmill.tokenizer.token_bytes import BYTE_TOKEN, token_bytes
 from tokenmill.vocab import gate
 from tokenmill.vocab.extension.base import BaseTokenizer, NewToken
@@ -79,8 +79,7 @@ def _warn_if_added_tokens_split_lines(base: BaseTokenizer, line_counts: Counter[
     before anything else, so no merge can span one. GPT-NeoX has them for repeated spaces.
     """
     ordinary = [token["content"] for token in base.spec["added_tokens"] if not token["special"]]
-    never_matches = "(?!)"
-    finder = re.compile("|".join(map(re.escape, ordinary)) or never_matches)
+    finder = any_of(ordinary)
     split_lines: Counter[str] = Counter()  # by the first added token in the line
     for line, count in line_counts.items():
         if match := finder.search(line):

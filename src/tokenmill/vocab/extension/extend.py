@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.option_help import with_shared_help
-from tokenmill.core.options import Flag, Separator, Where, flag_of
+from tokenmill.core.options import Flag, Separator, Where, as_list, flag_of
 from tokenmill.core.progress import warn
 from tokenmill.sources.corpus import Corpus, CorpusOptions, guesses_of
 from tokenmill.sources.find import Inputs
@@ -19,9 +19,13 @@ from tokenmill.tokenizer.files.spec import (
     load_spec,
     unreachable_tokens,
 )
-from tokenmill.vocab.arguments import as_list, without_repeats
+from tokenmill.vocab.arguments import without_repeats
 from tokenmill.vocab.extension.base import BaseTokenizer, NewToken, append_pieces
-from tokenmill.vocab.extension.checks import GENERAL_PASSAGES_CHECKED, check_extension
+from tokenmill.vocab.extension.checks import (
+    GENERAL_PASSAGES_CHECKED,
+    check_extension,
+    check_serving,
+)
 from tokenmill.vocab.extension.continued_bpe import learn_merges
 from tokenmill.vocab.extension.domain import Domain
 from tokenmill.vocab.extension.options import DomainOptions, ExtendOptions
@@ -45,7 +49,6 @@ from tokenmill.vocab.passages import (
     hold_out,
     sample_passages,
 )
-from tokenmill.vocab.serving import model_type_of, where_it_runs
 
 _CORPUS_PASSAGES_CHECKED = 100
 
@@ -197,9 +200,7 @@ def extend(
             destination.staged, base_tokenizer, texts.to_check(), transformers=check_transformers
         )
         extended = Tokenizer.load(destination.staged, "reference")
-        model_type = model_type_of(base_tokenizer.tokenizer)
-        # Without a model type, transformers would only repeat what `check_extension` has done.
-        serving = where_it_runs(extended, model_type, ask=check_transformers and bool(model_type))
+        serving = check_serving(extended, base_tokenizer, transformers=check_transformers)
         destination.publish()
 
     serving.warn()

@@ -7,13 +7,16 @@ from tokenmill.sources.accounting import RecordCounts
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import local_paths
 from tokenmill.vocab.extension.base import BaseTokenizer, append_pieces
-from tokenmill.vocab.extension.checks import GENERAL_PASSAGES_CHECKED, check_extension
+from tokenmill.vocab.extension.checks import (
+    GENERAL_PASSAGES_CHECKED,
+    check_extension,
+    check_serving,
+)
 from tokenmill.vocab.extension.summary import ExtendSummary
 from tokenmill.vocab.extension.writing import write_extension
 from tokenmill.vocab.folder import tokenizer_output
 from tokenmill.vocab.measures import GENERAL_TEXT_NAME, changed_share_of_general_text, general_text
 from tokenmill.vocab.passages import evenly_spaced
-from tokenmill.vocab.serving import model_type_of, where_it_runs
 
 
 def add_special_tokens(
@@ -48,8 +51,7 @@ def add_special_tokens(
             destination.staged, base_tokenizer, texts, transformers=check_transformers
         )
         extended = Tokenizer.load(destination.staged, "reference")
-        model_type = model_type_of(base_tokenizer.tokenizer)
-        serving = where_it_runs(extended, model_type, ask=check_transformers and bool(model_type))
+        serving = check_serving(extended, base_tokenizer, transformers=check_transformers)
         destination.publish()
 
     serving.warn()

@@ -7,14 +7,14 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError, require_choice
 from tokenmill.core.option_help import with_shared_help
-from tokenmill.core.options import Flag, OutputFolder, Separator, Where, flag_of
+from tokenmill.core.options import Flag, OutputFolder, Separator, Where, as_list, flag_of
 from tokenmill.core.progress import warn
 from tokenmill.sources.accounting import RecordCounts
 from tokenmill.sources.corpus import Corpus, CorpusOptions
 from tokenmill.sources.find import Inputs
 from tokenmill.sources.guesses import Guess, guess_lines
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.vocab.arguments import as_list, without_repeats
+from tokenmill.vocab.arguments import without_repeats
 from tokenmill.vocab.folder import tokenizer_output
 from tokenmill.vocab.passages import corpus_texts, cut_passages, sample_passages
 from tokenmill.vocab.serving import Serving, where_it_runs
