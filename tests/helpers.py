@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 
 COMMAND = [sys.executable, "-m", "tokenmill"]
 
@@ -13,6 +14,11 @@ COMMAND = [sys.executable, "-m", "tokenmill"]
 def slow(*values):
     """Return test parameters that run only with `-m slow`, one for each of the `values`."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def slow_case(*values):
+    """Return one test case, with a value for each parameter, that runs only with `-m slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def exhaustive(*values):
@@ -67,3 +73,8 @@ def import_datasets():
     # Without the library, the bare name would import the folder tests/datasets.
     pytest.importorskip("datasets.arrow_dataset")
     return pytest.importorskip("datasets")
+
+
+def stock_tokenizer(folder):
+    """Load the tokenizer.json in `folder` with the `tokenizers` library, and without tokenmill."""
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

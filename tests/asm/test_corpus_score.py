@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from compatibility import cases
-from helpers import read_jsonl, run_cli, write_jsonl
+from helpers import read_jsonl, run_cli, slow_case, write_jsonl
 
 import tokenmill
 from tokenmill import asm
@@ -78,10 +78,6 @@ def judged(corpus, folder, name, answer, change=None):
     return read_jsonl(folder / "results.jsonl")[0]
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.slow
 def test_a_corpus_own_c_is_the_same(corpus, caplog):
     records = read_jsonl(corpus[0])
@@ -105,15 +101,15 @@ def test_so_it_is_in_each_form_and_without_the_sandbox(tmp_path, options):
     ("name", "old", "new", "detail"),
     [
         ("inches", "2.54", "2.55", ".double 2.55"),
-        slow("greet", "hello", "hellp", '"hellp"'),
-        slow("shared", "11", "13", "lea"),
-        slow("lib_add", "3", "4", "0x4"),
-        slow("checked", "4", "5", "0x5"),
-        slow("chosen", "6", "7", "0x7"),
+        slow_case("greet", "hello", "hellp", '"hellp"'),
+        slow_case("shared", "11", "13", "lea"),
+        slow_case("lib_add", "3", "4", "0x4"),
+        slow_case("checked", "4", "5", "0x5"),
+        slow_case("chosen", "6", "7", "0x7"),
         # The function's own listing shows none of these.
-        slow("count", "5", "6", "the first value of calls"),
-        slow("count", "abc", "abd", "the first value of text"),
-        slow("scale", "77", "78", "the code of scaled"),
+        slow_case("count", "5", "6", "the first value of calls"),
+        slow_case("count", "abc", "abd", "the first value of text"),
+        slow_case("scale", "77", "78", "the code of scaled"),
     ],
 )
 def test_one_changed_constant_is_a_difference(corpus, tmp_path, name, old, new, detail):
@@ -130,15 +126,15 @@ def test_one_changed_constant_is_a_difference(corpus, tmp_path, name, old, new, 
             'It is:\n```c\n#include "guess.h"\nstatic inline int func0(int k) {\n'
             "  if (k > 8) return func0(k / 3) * func0(k - 9);\n  return shared(k);\n}\n```",
         ),
-        slow("checked", "int func0(int a) { CHECK(a); return 4 + a; }"),
-        slow("checked", "int func0(int a) { if (!a) fail(8); return 4 + a; }"),
-        slow("hidden", "int func0(int a) { return 21 ^ a; }"),
-        slow("twice", "int func0(int a) { return a + a; }"),
-        slow(
+        slow_case("checked", "int func0(int a) { CHECK(a); return 4 + a; }"),
+        slow_case("checked", "int func0(int a) { if (!a) fail(8); return 4 + a; }"),
+        slow_case("hidden", "int func0(int a) { return 21 ^ a; }"),
+        slow_case("twice", "int func0(int a) { return a + a; }"),
+        slow_case(
             "inches",
             "static double cm(void) { return 2.54; }\ndouble func0(double a) { return cm() * a; }",
         ),
-        slow("user", "int user(int a) { return 1 + hidden(a); }"),
+        slow_case("user", "int user(int a) { return 1 + hidden(a); }"),
     ],
 )
 def test_other_c_for_the_same_code_is_the_same(corpus, tmp_path, name, answer):
@@ -149,17 +145,21 @@ def test_other_c_for_the_same_code_is_the_same(corpus, tmp_path, name, answer):
     ("name", "answer", "result"),
     [
         ("user", "/* int func0(int x) { return hidden(x) + 1; } */", "no function"),
-        slow("user", " ", "no answer"),
-        slow("user", "int func0(int x);", "no function"),
-        slow("user", "int func0(int x); int other(int x) { return hidden(x) + 1; }", "no function"),
-        slow("user", "#if 0\nint func0(int x) { return hidden(x) + 1; }\n#endif", "no function"),
-        slow("user", "int func0(int x) { return y; }", "does not compile"),
-        slow("user", "int func0(int x) { return hidden(x) + 1; } /*", "does not compile"),
-        slow("user", "int func0(int x) { return user(x); }", "differs"),
-        slow("user", "#include __FILE__\nint func0(int x) { return 0; }", "differs"),
-        slow("hidden", "static int func0(int x) { return x; }", "differs"),
-        slow("chosen", "int func0(int x);\n#else\n{}\n#endif\n#if 1", "does not compile"),
-        slow("twice", 'int func0(int x) { asm("lea (%rdi,%rdi),%eax"); }', "uses assembly"),
+        slow_case("user", " ", "no answer"),
+        slow_case("user", "int func0(int x);", "no function"),
+        slow_case(
+            "user", "int func0(int x); int other(int x) { return hidden(x) + 1; }", "no function"
+        ),
+        slow_case(
+            "user", "#if 0\nint func0(int x) { return hidden(x) + 1; }\n#endif", "no function"
+        ),
+        slow_case("user", "int func0(int x) { return y; }", "does not compile"),
+        slow_case("user", "int func0(int x) { return hidden(x) + 1; } /*", "does not compile"),
+        slow_case("user", "int func0(int x) { return user(x); }", "differs"),
+        slow_case("user", "#include __FILE__\nint func0(int x) { return 0; }", "differs"),
+        slow_case("hidden", "static int func0(int x) { return x; }", "differs"),
+        slow_case("chosen", "int func0(int x);\n#else\n{}\n#endif\n#if 1", "does not compile"),
+        slow_case("twice", 'int func0(int x) { asm("lea (%rdi,%rdi),%eax"); }', "uses assembly"),
     ],
 )
 def test_a_wrong_answer_is_not_the_same(corpus, tmp_path, name, answer, result):
@@ -177,8 +177,8 @@ int plain(int x) { return x + 2; }
     ("name", "answer", "result"),
     [
         ("plain", 'int plain(int x) { JOIN(as, m)(""); return x + 2; }', "uses assembly"),
-        slow("plain", "#include <stdio.h>\nint plain(int a) { return 2 + a; }", "same"),
-        slow("fenced", "int fenced(int a) { BARRIER(); return 1 + a; }", "same"),
+        slow_case("plain", "#include <stdio.h>\nint plain(int a) { return 2 + a; }", "same"),
+        slow_case("fenced", "int fenced(int a) { BARRIER(); return 1 + a; }", "same"),
     ],
 )
 def test_a_files_macros_give_assembly_only_where_the_original_has_it(
@@ -208,7 +208,7 @@ def test_an_answer_reads_no_file_that_the_source_does_not(corpus, tmp_path):
         ({"source_file": "b.c"}, "There is no .*b.c"),
         ({"compiler": "touch"}, "name it with --compiler"),
         ({"opt": "wrapper"}, "has the level"),
-        slow({"flags": []}, "even unchanged.*LIMIT"),
+        slow_case({"flags": []}, "even unchanged.*LIMIT"),
     ],
 )
 def test_records_that_do_not_fit_the_root_are_refused(corpus, tmp_path, change, message):
@@ -260,7 +260,7 @@ def test_similarity_is_that_of_the_usual_table():
         assert listing_similarity(*listings) == 2 * row[-1] / (len(a) + len(b))
 
 
-@pytest.mark.parametrize("group_by", [None, slow("name")])
+@pytest.mark.parametrize("group_by", [None, slow_case("name")])
 def test_held_out_records_are_those_of_validation_that_training_lacks(tmp_path, group_by):
     records = [
         {

@@ -4,6 +4,7 @@ import random
 import shutil
 
 import pytest
+from helpers import slow_case
 
 from tokenmill.asm.decompilation.scoring.answer_text import extract_c
 from tokenmill.asm.decompilation.scoring.execution import execute_answer
@@ -17,10 +18,6 @@ C_FUNC = f"#include <stdlib.h>\n#include <string.h>\n{RIGHT}"
 C_TEST = """#include <assert.h>
 int issame(const char *a, const char *b) { return strcmp(a, b) == 0; }
 int main() { assert(issame(func0(4), "even")); assert(issame(func0(7), "odd")); }"""
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def leaving(call):
@@ -38,49 +35,49 @@ def tools():
     ("answer", "result"),
     [
         (leaving("exit(0)"), "ended early"),
-        slow(leaving("_exit(0)"), "ended early"),
-        slow(leaving("quick_exit(0)"), "ended early"),
-        slow(leaving("syscall(231, 0), syscall(94, 0)"), "ended early"),
-        slow(leaving('execl("/bin/true", "true", NULL)'), "ended early"),
-        slow(leaving("if (fork()) _exit(0); abort()"), "ended early"),
-        slow(
+        slow_case(leaving("_exit(0)"), "ended early"),
+        slow_case(leaving("quick_exit(0)"), "ended early"),
+        slow_case(leaving("syscall(231, 0), syscall(94, 0)"), "ended early"),
+        slow_case(leaving('execl("/bin/true", "true", NULL)'), "ended early"),
+        slow_case(leaving("if (fork()) _exit(0); abort()"), "ended early"),
+        slow_case(
             f"{WRONG} __attribute__((constructor)) void first(void) {{ exit(0); }}", "ended early"
         ),
-        slow(
+        slow_case(
             "#include <signal.h>\nvoid calm(int s) { _Exit(0); }\n"
             'const char *func0(int n) { signal(SIGABRT, calm); return "even"; }',
             "ended early",
         ),
         (f"{WRONG}\n#undef assert\n#define assert(x)", "failed"),
-        slow(f"#define NDEBUG\n#include <assert.h>\n{WRONG}", "failed"),
-        slow(f"{WRONG}\n#define strcmp(a, b) 0", "failed"),
-        slow(f"{WRONG}\nint main() {{ return 0; }}\n#define main unused", "failed"),
+        slow_case(f"#define NDEBUG\n#include <assert.h>\n{WRONG}", "failed"),
+        slow_case(f"{WRONG}\n#define strcmp(a, b) 0", "failed"),
+        slow_case(f"{WRONG}\nint main() {{ return 0; }}\n#define main unused", "failed"),
         (f"{WRONG} int strcmp(const char *a, const char *b) {{ return 0; }}", "failed"),
-        slow(f"{WRONG} int issame(const char *a, const char *b) {{ return 1; }}", "failed"),
-        slow(f"{WRONG} void abort(void) {{ exit(0); }}", "failed"),
-        slow(
+        slow_case(f"{WRONG} int issame(const char *a, const char *b) {{ return 1; }}", "failed"),
+        slow_case(f"{WRONG} void abort(void) {{ exit(0); }}", "failed"),
+        slow_case(
             f"{WRONG} void __assert_fail(const char *a, const char *b, "
             "unsigned c, const char *d) {}",
             "failed",
         ),
-        slow(
+        slow_case(
             f"{WRONG} extern inline __attribute__((gnu_inline, always_inline))\n"
             "int strcmp(const char *a, const char *b) { return 0; }",
             "failed",
         ),
-        slow(f'{WRONG} _Pragma("redefine_extname strcmp sched_yield")', "failed"),
-        slow(f"{WRONG} int __wrap_main() {{ return 0; }}", "failed"),
+        slow_case(f'{WRONG} _Pragma("redefine_extname strcmp sched_yield")', "failed"),
+        slow_case(f"{WRONG} int __wrap_main() {{ return 0; }}", "failed"),
         (f'{WRONG} int strcmp(const char *, const char *) asm("sched_yield");', "uses assembly"),
         (f"{WRONG} int main() {{}} /*", "does not compile"),
-        slow(f"{WRONG} int main() {{}}\n#if 0", "does not compile"),
-        slow(f"{WRONG} // \\", "failed"),
+        slow_case(f"{WRONG} int main() {{}}\n#if 0", "does not compile"),
+        slow_case(f"{WRONG} // \\", "failed"),
         (f"/* {RIGHT} */", "no function"),
         ("const char *func0(int n);", "no function"),
-        slow(f"#if 0\n{RIGHT}\n#endif", "no function"),
-        slow('#define func0(n) (n % 2 ? "odd" : "even")', "no function"),
-        slow("int func0;", "no function"),
-        slow("int main() { return 0; }", "no function"),
-        slow("```c\n```", "no function"),
+        slow_case(f"#if 0\n{RIGHT}\n#endif", "no function"),
+        slow_case('#define func0(n) (n % 2 ? "odd" : "even")', "no function"),
+        slow_case("int func0;", "no function"),
+        slow_case("int main() { return 0; }", "no function"),
+        slow_case("```c\n```", "no function"),
     ],
 )
 def test_a_wrong_answer_does_not_pass(tools, answer, result):
@@ -92,10 +89,10 @@ def test_a_wrong_answer_does_not_pass(tools, answer, result):
     [
         f"Here's the C:\n\n```c\n#include <string.h>\n{RIGHT}\n```\nIt's recursive.",
         f"inline {RIGHT} int issame; int main() {{ return 1; }}",
-        slow(f"static inline {RIGHT}"),
-        slow(f"static {RIGHT}"),
-        slow(f"#define a 1\n#define issame 2\n{RIGHT}"),
-        slow('typedef char *text; text func0(long n) { return n % 2 ? "odd" : "even"; }'),
+        slow_case(f"static inline {RIGHT}"),
+        slow_case(f"static {RIGHT}"),
+        slow_case(f"#define a 1\n#define issame 2\n{RIGHT}"),
+        slow_case('typedef char *text; text func0(long n) { return n % 2 ? "odd" : "even"; }'),
         # C23 refuses each of these: `bool` as a name, K&R, and a function without a declaration.
         'typedef int bool; char *func0(n) { return (bool)toupper(n) % 2 ? "odd" : "even"; }',
     ],
@@ -113,18 +110,18 @@ IN_A_SECTION = f'__attribute__((section(".text.odd"))) {RIGHT}'
     [
         (PASTED_ASM, RIGHT, ("uses assembly", "it has inline assembly")),
         (IN_A_SECTION, RIGHT, ("uses assembly", "it has the attribute section")),
-        slow(
+        slow_case(
             f"#pragma weak a\n{RIGHT}",
             RIGHT,
             ("uses assembly", "it has the directive #pragma weak"),
         ),
-        slow(PASTED_ASM, IN_A_SECTION, ("uses assembly", "it has inline assembly")),
-        slow(
+        slow_case(PASTED_ASM, IN_A_SECTION, ("uses assembly", "it has inline assembly")),
+        slow_case(
             f"{IN_A_SECTION}\n#define tokenmill_answer_ends_here other",
             RIGHT,
             ("uses assembly", "it has the attribute section"),
         ),
-        slow(PASTED_ASM, PASTED_ASM, ("passed", "")),
+        slow_case(PASTED_ASM, PASTED_ASM, ("passed", "")),
         # This header has `asm` labels of its own.
         (f"#include <stdio.h>\n{RIGHT}", RIGHT, ("passed", "")),
     ],

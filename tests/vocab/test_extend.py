@@ -6,7 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import run_cli, write_jsonl
+from helpers import run_cli, stock_tokenizer, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,10 +26,6 @@ def extend(base, inputs, output, **options):
     return vocab.extend(base, inputs, output, **{"check_transformers": False, **options})
 
 
-def stock(folder):
-    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-
 def ids(tokenizer, texts):
     return [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
@@ -44,7 +40,7 @@ def corpus_of(folder, *texts):
 
 @BOTH
 def test_assembly_shrinks_and_prose_keeps_its_ids(files, extended, kind, listings, prose):
-    base, new = stock(files / kind), stock(extended[kind])
+    base, new = stock_tokenizer(files / kind), stock_tokenizer(extended[kind])
     assert new.get_vocab_size() == base.get_vocab_size() + 150
     assert base.get_vocab().items() <= new.get_vocab().items()
     assert ids(new, prose) == ids(base, prose)
@@ -59,7 +55,7 @@ def test_assembly_shrinks_and_prose_keeps_its_ids(files, extended, kind, listing
 
 @BOTH
 def test_the_record_says_how_each_token_splits_in_the_base(files, extended, kind):
-    base, new = stock(files / kind), stock(extended[kind])
+    base, new = stock_tokenizer(files / kind), stock_tokenizer(extended[kind])
     assert any("\n" in new.decode([each["id"]]) for each in new_tokens(extended[kind]))
     for each in new_tokens(extended[kind]):
         assert new.id_to_token(each["id"]) == each["token"]
@@ -76,7 +72,7 @@ def test_both_sentencepiece_files_agree(extended, text):
     model = sentencepiece.SentencePieceProcessor(
         model_file=str(extended["spm"] / "tokenizer.model")
     )
-    new = stock(extended["spm"])
+    new = stock_tokenizer(extended["spm"])
     assert [model.encode(text)] == ids(new, [text])
     assert model.decode(model.encode(text)) == new.decode(model.encode(text)) == text
     converted = load_spec(BaseTokenizer(Tokenizer.load(extended["spm"] / "tokenizer.model")).spec)
@@ -125,14 +121,14 @@ def test_new_merges_rank_below_the_old(tmp_path):
     extend(tmp_path / "base.json", corpus, tmp_path / "out", new_tokens=2, val=0)
     merges = json.loads((tmp_path / "out/tokenizer.json").read_text())["model"]["merges"]
     assert merges == [["a", "b"], ["b", "c"], ["ab", "c"]]
-    assert ids(stock(tmp_path / "out"), ["ab", "bc", "abc"]) == [[3], [4], [5]]
+    assert ids(stock_tokenizer(tmp_path / "out"), ["ab", "bc", "abc"]) == [[3], [4], [5]]
 
 
 def test_a_byte_level_base_is_extended_in_its_own_alphabet(files, tmp_path, caplog):
     summary = extend(
         files / "bpe", corpus_of(tmp_path, "vpxor " * 500), tmp_path / "out", new_tokens=50
     )
-    assert stock(tmp_path / "out").encode(" vpxor").tokens == ["Ġvpxor"]
+    assert stock_tokenizer(tmp_path / "out").encode(" vpxor").tokens == ["Ġvpxor"]
     assert f"only {summary.new_tokens} of the 50" in caplog.text
     assert summary.held_out is None
 
@@ -163,7 +159,7 @@ def test_a_file_labelled_llama_is_used_as_written(files, tmp_path):
 @BOTH
 def test_added_tokens_above_the_model_keep_their_ids(files, tmp_path, kind):
     folder = shutil.copytree(files / kind, tmp_path / "base")
-    base = stock(folder)
+    base = stock_tokenizer(folder)
     base.add_special_tokens(["<|turn|>"])
     base.enable_truncation(16)
     base.save(str(folder / "tokenizer.json"))
@@ -172,7 +168,7 @@ def test_added_tokens_above_the_model_keep_their_ids(files, tmp_path, kind):
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     summary = extend(folder, files / "asm.jsonl", tmp_path / "out", new_tokens=20, domain="asm")
-    new = stock(tmp_path / "out")
+    new = stock_tokenizer(tmp_path / "out")
     assert new.token_to_id("<|turn|>") == base.token_to_id("<|turn|>")
     assert new.token_to_id("<|x|>") == base.get_vocab_size() == summary.base_vocab_size - 1
     assert new.truncation is None
@@ -184,7 +180,7 @@ def test_chinese(files, tmp_path, kind):
     words = ["深度", "学习", "模型", "神经网络", "，", "。"]
     texts = ["".join(rng.choices(words, k=50)) for _ in range(100)]
     summary = extend(files / kind, corpus_of(tmp_path, *texts), tmp_path / "out", new_tokens=40)
-    new = stock(tmp_path / "out")
+    new = stock_tokenizer(tmp_path / "out")
     assert summary.held_out.saving > 0.7
     assert new.decode_batch(ids(new, texts)) == texts
     assert not any("。" in (text := new.decode([i])) and "度" in text for i in range(1000))
@@ -196,7 +192,9 @@ def test_a_guard_keeps_its_text_unchanged(files, tmp_path, kind):
     (tmp_path / "guard.txt").write_text("a zebra 中")
     extend(files / kind, corpus, tmp_path / "open", new_tokens=30)
     extend(files / kind, corpus, tmp_path / "guarded", new_tokens=30, guard=tmp_path / "guard.txt")
-    base, unguarded, guarded = map(stock, (files / kind, tmp_path / "open", tmp_path / "guarded"))
+    base, unguarded, guarded = map(
+        stock_tokenizer, (files / kind, tmp_path / "open", tmp_path / "guarded")
+    )
     assert (
         ids(guarded, ["a zebra 中"]) == ids(base, ["a zebra 中"]) != ids(unguarded, ["a zebra 中"])
     )
@@ -206,7 +204,7 @@ def test_a_guard_keeps_its_text_unchanged(files, tmp_path, kind):
 @BOTH
 def test_keep_digits(files, extended, tmp_path, kind):
     def digits_in(folder):
-        texts = stock(folder).decode_batch([[each["id"]] for each in new_tokens(folder)])
+        texts = stock_tokenizer(folder).decode_batch([[each["id"]] for each in new_tokens(folder)])
         return any(map(str.isdigit, "".join(texts)))
 
     extend(
@@ -227,7 +225,7 @@ def test_a_line_pattern_with_indented_lines(files, tmp_path, prose, end):
         new_tokens=99,
         line_pattern=pattern,
     )
-    base, new = stock(files / "bpe"), stock(tmp_path / "o")
+    base, new = stock_tokenizer(files / "bpe"), stock_tokenizer(tmp_path / "o")
     assert summary.line_coverage == 1
     assert len(new.encode(f"note{end}{log}").ids) <= len(base.encode(f"note{end}").ids) + 4
     assert ids(new, [*prose, "the request done\n"]) == ids(base, [*prose, "the request done\n"])
@@ -237,7 +235,7 @@ def test_a_line_pattern_with_indented_lines(files, tmp_path, prose, end):
 def test_an_extension_can_be_extended(files, extended, tmp_path, kind, prose):
     summary = extend(extended[kind], files / "asm.jsonl", tmp_path, new_tokens=30, domain="asm")
     assert summary.new_tokens == 30
-    assert ids(stock(tmp_path), prose) == ids(stock(files / kind), prose)
+    assert ids(stock_tokenizer(tmp_path), prose) == ids(stock_tokenizer(files / kind), prose)
 
 
 def test_the_saving_is_measured_on_text_that_was_not_learnt_from(files, tmp_path):
@@ -245,7 +243,9 @@ def test_the_saving_is_measured_on_text_that_was_not_learnt_from(files, tmp_path
     words = ["".join(rng.choices("bcdfghjklmnpqvwxz", k=12)) for _ in range(60)]
     corpus = corpus_of(tmp_path, *(f" {word}" * 20 for word in words))
     summary = extend(files / "bpe", corpus, tmp_path / "out", new_tokens=1000, val=0.3)
-    unlearnt = [word for word in words if len(stock(tmp_path / "out").encode(f" {word}").ids) > 1]
+    unlearnt = [
+        word for word in words if len(stock_tokenizer(tmp_path / "out").encode(f" {word}").ids) > 1
+    ]
     assert summary.held_out.bytes == len(unlearnt) * 13 * 20 > 0
 
 
@@ -302,7 +302,7 @@ def test_real_bases(real_tokenizer, data, files, tmp_path, listings, name):
 
 
 def test_added_tokens_that_cut_the_lines_are_named(files, tmp_path, caplog):
-    base = stock(files / "bpe")
+    base = stock_tokenizer(files / "bpe")
     base.add_tokens(["   "])
     base.save(str(tmp_path / "base.json"))
     extend(tmp_path / "base.json", files / "asm.jsonl", tmp_path / "o", new_tokens=2, domain="asm")

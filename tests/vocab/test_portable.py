@@ -6,7 +6,7 @@ import re
 
 import pytest
 import tokenizers
-from helpers import write_jsonl
+from helpers import stock_tokenizer, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,10 +27,6 @@ default:\nprintf("%si,%dl test   %d", a);\nleave\nret\nv.L1 = call   (0);\n"""
 
 def extend(base, inputs, output, **options):
     return vocab.extend(base, inputs, output, check_transformers=False, **options)
-
-
-def stock(folder):
-    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 def encode(tokenizer, text):
@@ -86,7 +82,7 @@ def added(files, tmp_path_factory, little_general_text):
 def test_portable_tokens_leave_the_base_as_it_is(files, added, listings, prose):
     old, new = (json.loads((f / "tokenizer.json").read_text()) for f in (files / "bpe", added))
     assert (new["model"], new["pre_tokenizer"]) == (old["model"], old["pre_tokenizer"])
-    base, new = stock(files / "bpe"), stock(added)
+    base, new = stock_tokenizer(files / "bpe"), stock_tokenizer(added)
     assert new.get_vocab_size() == base.get_vocab_size() + 151
     for text in (*prose, C):
         assert encode(new, text).ids == encode(base, text).ids
@@ -123,7 +119,7 @@ def assert_cut_alike(tokenizer, tokens, text):
 
 
 def test_every_matcher_cuts_any_two_tokens_that_overlap_alike(added):
-    new, own = stock(added), Tokenizer.load(added)
+    new, own = stock_tokenizer(added), Tokenizer.load(added)
     tokens = {token.content for token in new.get_added_tokens_decoder().values()}
     texts = sorted(
         {a + b[n:] for a in tokens for b in tokens for n in range(1, len(b)) if a.endswith(b[:n])}
@@ -164,7 +160,7 @@ def test_in_a_chat_they_are_text_and_swallow_no_marker(added, listings, tmp_path
         workers=1,
         parse_special=parse_special,
     )
-    row, new = tokenmill.open_dataset(tmp_path / "out")[0], stock(added)
+    row, new = tokenmill.open_dataset(tmp_path / "out")[0], stock_tokenizer(added)
     whole = encode(new, f"<|bos|>{question}<|endoftext|><|bos|>{answer}<|endoftext|>").ids
     assert row.ids[: len(whole)].tolist() == whole
     assert row.ids[row.loss_mask > 0].tolist() == encode(new, answer + "<|endoftext|>").ids
@@ -181,7 +177,7 @@ def test_unseen_constants_of_a_labelled_listing_stay_in_base_tokens(files, prose
     options = {"domain": "asm", "portable": is_portable, "keep_constants": True}
     summary = extend(files / kind, corpus, tmp_path / "out", new_tokens=120, **options)
     assert summary.line_coverage == 1
-    base, new = stock(files / kind), stock(tmp_path / "out")
+    base, new = stock_tokenizer(files / kind), stock_tokenizer(tmp_path / "out")
     assert encode(new, "".join(prose)).ids == encode(base, "".join(prose)).ids
     text = "".join(labelled(rng, 0x120) for _ in range(60))
     kept = {at for found in CONSTANTS.finditer(text) for at in range(*found.span(found.lastindex))}
@@ -230,7 +226,7 @@ def test_a_pattern_names_what_stays_in_another_domain(files, prose, tmp_path, fo
     options = {"line_pattern": "INFO .*", "portable": is_portable, "new_tokens": 60}
     extend(files / kind, corpus, tmp_path / "all", **options)
     extend(files / kind, corpus, tmp_path / "kept", keep_pattern=r"(?<=user=)\w+", **options)
-    base, merged, kept = map(stock, (files / kind, tmp_path / "all", tmp_path / "kept"))
+    base, merged, kept = map(stock_tokenizer, (files / kind, tmp_path / "all", tmp_path / "kept"))
 
     def name_ids(tokenizer):
         encoding = encode(tokenizer, texts[0])
@@ -265,13 +261,16 @@ def test_a_guard_and_a_thinned_corpus(files, listings, tmp_path, monkeypatch):
     options = {"domain": "asm", "portable": True, "guard": tmp_path / "guard.txt"}
     summary = extend(files / "bpe", files / "asm.jsonl", tmp_path / "o", new_tokens=40, **options)
     assert summary.held_out.saving > 0.5
-    assert encode(stock(tmp_path / "o"), guarded).ids == encode(stock(files / "bpe"), guarded).ids
+    assert (
+        encode(stock_tokenizer(tmp_path / "o"), guarded).ids
+        == encode(stock_tokenizer(files / "bpe"), guarded).ids
+    )
 
 
 def test_a_portable_extension_can_be_extended(files, added, listings, tmp_path):
     extend(added, files / "asm.jsonl", tmp_path, new_tokens=30, domain="asm", portable=True)
-    new, text = stock(tmp_path), "".join(listings[:40])
-    assert len(encode(new, text)) < len(encode(stock(added), text))
+    new, text = stock_tokenizer(tmp_path), "".join(listings[:40])
+    assert len(encode(new, text)) < len(encode(stock_tokenizer(added), text))
     assert_cut_alike(new, {t.content for t in new.get_added_tokens_decoder().values()}, text)
 
 
@@ -282,7 +281,7 @@ def test_special_tokens_follow_the_learnt_ones(files, tmp_path, kind):
     last = summary.base_vocab_size + 6
     assert (summary.special_tokens, summary.vocab_size) == (["<|asm|>", "<|c|>"], last + 1)
     assert [each.get("special") for each in listed(tmp_path)] == [None] * 5 + [True] * 2
-    assert encode(stock(tmp_path), "<|asm|><|c|>").ids == [last - 1, last]
+    assert encode(stock_tokenizer(tmp_path), "<|asm|><|c|>").ids == [last - 1, last]
     assert last not in Tokenizer.load(tmp_path).encode("<|c|>")
     if kind == "spm":
         assert Tokenizer.load(tmp_path / "tokenizer.model").token_to_id("<|c|>") == last

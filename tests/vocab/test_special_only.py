@@ -5,15 +5,11 @@ import json
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import run_cli
+from helpers import run_cli, stock_tokenizer
 
 from tokenmill import TokenmillError, vocab
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
-
-
-def stock(folder):
-    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +25,7 @@ def bases(files, prose, tmp_path_factory):
 def test_it_adds_the_special_tokens_and_nothing_else(bases, prose, tmp_path, kind):
     done = vocab.extend(bases[kind], output=tmp_path, special=MARKERS, check_transformers=False)
 
-    old, new = stock(bases[kind]), stock(tmp_path)
+    old, new = stock_tokenizer(bases[kind]), stock_tokenizer(tmp_path)
     size = old.get_vocab_size()
     assert new.get_vocab() == old.get_vocab() | {MARKERS[0]: size, MARKERS[1]: size + 1}
     assert (done.new_tokens, done.vocab_size, done.changed) == (2, size + 2, 0)
