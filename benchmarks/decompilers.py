@@ -37,12 +37,14 @@ class CpuBudget(TrainerCallback):
             group["lr"] = group["initial_lr"] * min(share / WARMUP, decay)
 
     def on_step_end(self, args, state, control, **_):
+        """Stop training if the budget is spent."""
         self.spent = time.process_time() - self.started
         if self.spent >= self.seconds:
             control.should_training_stop = True
 
 
 def read_records(path):
+    """Return the records of a JSON Lines file."""
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 

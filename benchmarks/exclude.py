@@ -5,6 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from in_turns import runs_in_turns
 from measure import TOKENMILL, measure
 
 
@@ -25,25 +26,18 @@ def main():
             compare(["mix", f"{built}=1"], arguments.test_set, arguments.runs)
 
 
-def measure_command(*command):
-    """Run a tokenmill command on one worker, into a temporary folder, and measure it."""
-    with tempfile.TemporaryDirectory() as out:
-        return measure([*TOKENMILL, *command, "--workers", 1, "--json", "-o", out])
-
-
 def median_by_cpu(runs):
+    """Return the run with the median CPU time."""
     return sorted(runs, key=lambda run: run.cpu_seconds)[len(runs) // 2]
 
 
-def compare(command, test_set, runs):
+def compare(command, test_set, rounds):
     """Print the median run of `command` without `--exclude`, and the median run with it."""
-    plain_runs = []
-    excluding_runs = []
-    for _ in range(runs):  # in turn, so that other load on the machine affects both alike
-        plain_runs.append(measure_command(*command))
-        excluding_runs.append(measure_command(*command, "--exclude", test_set))
-    plain = median_by_cpu(plain_runs)
-    excluding = median_by_cpu(excluding_runs)
+    arguments = [*command, "--workers", 1, "--json"]
+    commands = {"plain": arguments, "excluding": [*arguments, "--exclude", test_set]}
+    runs = runs_in_turns(commands, rounds)
+    plain = median_by_cpu(runs["plain"])
+    excluding = median_by_cpu(runs["excluding"])
     left_out = json.loads(excluding.output)["records"]["left_out"]
     print(f"  {command[0]:<9} {plain}")
     print(

@@ -5,12 +5,28 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from measure import TOKENMILL, measure, median
+from in_turns import print_beside_baseline
+from measure import TOKENMILL, measure
 
 FORMATS = ["axolotl", "llamafactory", "megatron-bridge", "olmo", "mds", "litdata", "parquet"]
 
 
+def measure_round(build, formats):
+    """Build a dataset and export it in each format. Yield each step's name and measurement.
+
+    `build` has the arguments of the tokenmill command that builds it, without the output.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = Path(folder, "dataset")
+        output = Path(folder, "out")
+        yield "build", measure([*TOKENMILL, *build, "-o", dataset])
+        for name in formats:
+            yield name, measure([*TOKENMILL, "export", dataset, "--format", name, "-o", output])
+            shutil.rmtree(output)
+
+
 def main():
+    """Run the rounds that the command line asks for, and print each format's median run."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="JSON Lines with a text field")
     parser.add_argument("tokenizer")
@@ -18,27 +34,13 @@ def main():
     parser.add_argument("--formats", nargs="+", default=FORMATS)
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
+    build = ["pretrain", arguments.corpus, "-t", arguments.tokenizer]
+    build += ["--workers", 2, "--pack", arguments.pack]
     runs = {name: [] for name in ["build", *arguments.formats]}
-    # In turns, so that other work on the machine slows all alike.
     for _ in range(arguments.runs):
-        with tempfile.TemporaryDirectory() as folder:
-            dataset, out = Path(folder, "dataset"), Path(folder, "out")
-            build = ["pretrain", arguments.corpus, "-t", arguments.tokenizer, "--workers", 2]
-            runs["build"].append(
-                measure([*TOKENMILL, *build, "--pack", arguments.pack, "-o", dataset])
-            )
-            for name in arguments.formats:
-                runs[name].append(
-                    measure([*TOKENMILL, "export", dataset, "--format", name, "-o", out])
-                )
-                shutil.rmtree(out)
-    build = median(runs["build"])
-    for name, each in runs.items():
-        run = median(each)
-        print(
-            f"{name:16}{run}  {run.seconds / build.seconds:.2f} of the build's time, "
-            f"{run.cpu_seconds / build.cpu_seconds:.2f} of its CPU time"
-        )
+        for name, run in measure_round(build, arguments.formats):
+            runs[name].append(run)
+    print_beside_baseline(runs, "build")
 
 
 if __name__ == "__main__":

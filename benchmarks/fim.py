@@ -6,10 +6,9 @@ CODE is any input whose records have `text`, `path` and `repo`, such as 'code:re
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
-from measure import TOKENMILL, measure, median
+from in_turns import print_beside_baseline, runs_in_turns
 
 BUILDS = {
     "plain": [],
@@ -21,21 +20,13 @@ BUILDS = {
 
 def compare_builds(code, tokenizer, rounds):
     """Run all the `BUILDS` in turn, `rounds` times, and print each one's median run."""
-    runs = {name: [] for name in BUILDS}
-    for _ in range(rounds):
-        for name, flags in BUILDS.items():
-            with tempfile.TemporaryDirectory() as output:
-                command = ["pretrain", code, "-t", tokenizer, "-o", output, *flags]
-                runs[name].append(measure([*TOKENMILL, *command]))
-    plain = median(runs["plain"])
-    for name, measured in runs.items():
-        run = median(measured)
-        time_ratio = run.seconds / plain.seconds
-        cpu_ratio = run.cpu_seconds / plain.cpu_seconds
-        print(f"{name:16}{run}  {time_ratio:.2f}x the time, {cpu_ratio:.2f}x the CPU time")
+    command = ["pretrain", code, "-t", tokenizer]
+    commands = {name: [*command, *flags] for name, flags in BUILDS.items()}
+    print_beside_baseline(runs_in_turns(commands, rounds), "plain")
 
 
 def main():
+    """Compare the builds with each tokenizer that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("code")
     parser.add_argument("tokenizers", nargs="+")

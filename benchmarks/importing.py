@@ -5,7 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from measure import TOKENMILL, measure, median
+from in_turns import measure_build, print_beside_baseline, runs_in_turns
+from measure import TOKENMILL, measure
 
 # For each format, the path to import within its export.
 INPUTS = {"megatron": "train", "datatrove": "train", "llmc": "train_*.bin"}
@@ -20,7 +21,16 @@ def repeated_flat_file(source, target, copies):
     return target
 
 
+def write_exports(pretrain, folder):
+    """Build a dataset with the arguments `pretrain`, and export it to `folder/FORMAT`."""
+    dataset = folder / "dataset"
+    measure([*TOKENMILL, *pretrain, "-o", dataset])
+    for name in INPUTS:
+        measure([*TOKENMILL, "export", dataset, "--format", name, "-o", folder / name])
+
+
 def main():
+    """Compare importing each format with tokenizing, and then import a file of growing size."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="JSON Lines with a text field")
     parser.add_argument("tokenizer")
@@ -29,34 +39,19 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-
-        def build(command, source, output="out"):
-            shutil.rmtree(folder / output, ignore_errors=True)
-            options = ["-t", arguments.tokenizer, "-o", folder / output, "--workers", 2]
-            return measure([*TOKENMILL, command, source, *options])
-
-        build("pretrain", arguments.corpus, "dataset")
-        jobs = {"pretrain": ("pretrain", arguments.corpus)}
+        options = ["-t", arguments.tokenizer, "--workers", 2]
+        pretrain = ["pretrain", arguments.corpus, *options]
+        commands = {"pretrain": pretrain}
+        write_exports(pretrain, folder)
         for name, path in INPUTS.items():
-            measure(
-                [*TOKENMILL, "export", folder / "dataset", "--format", name, "-o", folder / name]
-            )
-            jobs[name] = ("import", folder / name / path)
-        runs = {name: [] for name in jobs}
-        # In turns, so that other work on the machine slows all alike.
-        for _ in range(arguments.runs):
-            for name, job in jobs.items():
-                runs[name].append(build(*job))
-        tokenizing = median(runs["pretrain"])
-        for name, each in runs.items():
-            run = median(each)
-            print(
-                f"{name:12}{run}  {run.seconds / tokenizing.seconds:.2f} of pretrain's time, "
-                f"{run.cpu_seconds / tokenizing.cpu_seconds:.2f} of its CPU time"
-            )
+            commands[name] = ["import", folder / name / path, *options]
+        print_beside_baseline(runs_in_turns(commands, arguments.runs), "pretrain")
+
         for copies in (1, arguments.copies):
             flat = repeated_flat_file(folder / "megatron/train.bin", folder / "flat.bin", copies)
-            print(f"{f'flat x {copies}':12}{build('import', flat)}")
+            label = f"flat x {copies}"
+            run = measure_build("import", flat, *options)
+            print(f"{label:12}{run}")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ def compare_balance(dataset, karmarkar_karp, world_size, batch_size, steps):
     ranks = [
         tokenmill.Loader(dataset, **options, rank=rank, balance=True) for rank in range(world_size)
     ]
+    # Sums over the steps: of the slowest rank's cost for each method, and of the mean cost.
     slowest = np.zeros(3)
     mean = 0
     for _ in range(steps):
@@ -116,7 +117,8 @@ def compare_speed(folder, release, rows, runs):
     print("ranks  batch  epochs   release     today   ratio")
     size = len(tokenmill.open_dataset(folder))
     for index, (world_size, batch_size) in enumerate(SPEED_LAYOUTS):
-        before, now = (median(run[index] for run in rates[name]) / 1e6 for name in environments)
+        before = median(run[index] for run in rates["release"]) / 1e6
+        now = median(run[index] for run in rates["today"]) / 1e6
         epochs = timed_steps(rows, world_size, batch_size) * batch_size / size
         print(
             f"{world_size:5} {batch_size:6} {epochs:7.2f} "

@@ -15,7 +15,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from measure import measure
+from measure import TOKENMILL, measure
 
 from tokenmill import vocab
 
@@ -28,13 +28,21 @@ SHAPE = {
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
 }
-LOAD = "import transformers; model = transformers.AutoModelForCausalLM.from_pretrained('base')\n"
+# The programs that do each command's job with transformers and PEFT.
 PEERS = {
-    "resize": LOAD
-    + "model.resize_token_embeddings(50258, mean_resizing=False); model.save_pretrained('out')",
-    "merge": LOAD
-    + "import peft; model = peft.PeftModel.from_pretrained(model, 'adapter')\n"
-    + "model.merge_and_unload().save_pretrained('out')",
+    "resize": """
+import transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("base")
+model.resize_token_embeddings(50258, mean_resizing=False)
+model.save_pretrained("out")
+""",
+    "merge": """
+import transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("base")
+import peft
+model = peft.PeftModel.from_pretrained(model, "adapter")
+model.merge_and_unload().save_pretrained("out")
+""",
 }
 COMMANDS = {
     "resize": "model resize base -t extended -o out",
@@ -57,13 +65,14 @@ def write_inputs(folder):
 
 
 def main():
+    """Write the inputs, and print the cost of each command beside that of its peer."""
     # That check runs AutoTokenizer in a second process, which the peers have no need of.
     os.environ["TOKENMILL_ASK_TRANSFORMERS"] = "0"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_inputs(folder)
         for job, command in COMMANDS.items():
-            ours = measure([sys.executable, "-m", "tokenmill", *command.split()], cwd=folder)
+            ours = measure([*TOKENMILL, *command.split()], cwd=folder)
             shutil.rmtree(folder / "out")
             peer = measure([sys.executable, "-c", PEERS[job]], cwd=folder)
             shutil.rmtree(folder / "out")

@@ -11,38 +11,56 @@ from pathlib import Path
 
 from measure import TOKENMILL, measure
 
+TRANSCRIPTS = 3
+TOOL_CALLS = 300
+# The options of each run that is measured.
+RUNS = ["--seq-len 131072", "--seq-len 131072 --per-turn", "--seq-len 8192 --per-turn"]
 
-def transcript(words, draw, turns=300):
-    def say(count):
-        start = draw.randrange(len(words) - count)
-        return " ".join(words[start : start + count])
 
-    messages = [{"role": "user", "content": say(40)}]
-    for _ in range(turns):
-        call = {"type": "function", "function": {"name": "look", "arguments": {"at": say(5)}}}
-        messages.append({"role": "assistant", "reasoning_content": say(50), "tool_calls": [call]})
-        messages.append({"role": "tool", "content": say(150)})
-    return {"messages": [*messages, {"role": "assistant", "content": say(40)}]}
+def transcript(words, rng):
+    """Return the record of an agent that reasons and calls a tool many times, and then answers.
+
+    Each text is a random passage from the list `words`.
+    """
+
+    def passage(length):
+        start = rng.randrange(len(words) - length)
+        return " ".join(words[start : start + length])
+
+    messages = [{"role": "user", "content": passage(40)}]
+    for _ in range(TOOL_CALLS):
+        call = {"type": "function", "function": {"name": "look", "arguments": {"at": passage(5)}}}
+        reasoning = passage(50)
+        messages.append({"role": "assistant", "reasoning_content": reasoning, "tool_calls": [call]})
+        messages.append({"role": "tool", "content": passage(150)})
+    messages.append({"role": "assistant", "content": passage(40)})
+    return {"messages": messages}
+
+
+def write_transcripts(path, prose):
+    """Write the transcripts to `path` as JSON Lines, with words from the text file `prose`."""
+    words = prose.read_text(encoding="utf-8").split()
+    rng = random.Random(0)
+    lines = [json.dumps(transcript(words, rng)) + "\n" for _ in range(TRANSCRIPTS)]
+    path.write_text("".join(lines))
 
 
 def main():
+    """Write the transcripts, and print the cost and the size of each of the `RUNS`."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tokenizer")
     parser.add_argument("prose", type=Path)
-    options = parser.parse_args()
-    words, draw = options.prose.read_text(encoding="utf-8").split(), random.Random(0)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "agents.jsonl")
-        path.write_text("".join(json.dumps(transcript(words, draw)) + "\n" for _ in range(3)))
+        write_transcripts(path, arguments.prose)
         print(f"{path.stat().st_size / 1e6:.1f} MB")
-        command = [*TOKENMILL, "sft", path, "-t", options.tokenizer, "--json", "--val", "0"]
-        for number, more in enumerate(["131072", "131072 --per-turn", "8192 --per-turn"]):
-            run = measure([*command, "-o", Path(folder, str(number)), "--seq-len", *more.split()])
-            made = json.loads(run.output)["splits"]["train"]
-            print(
-                f"--seq-len {more:18}{run}  {made['documents']:,} samples, {made['tokens']:,} "
-                "tokens"
-            )
+        command = [*TOKENMILL, "sft", path, "-t", arguments.tokenizer, "--json", "--val", "0"]
+        for number, options in enumerate(RUNS):
+            output = Path(folder, str(number))
+            run = measure([*command, "-o", output, *options.split()])
+            train = json.loads(run.output)["splits"]["train"]
+            print(f"{options:28}{run}  {train['documents']:,} samples, {train['tokens']:,} tokens")
 
 
 if __name__ == "__main__":

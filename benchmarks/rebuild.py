@@ -9,7 +9,16 @@ from pathlib import Path
 from measure import TOKENMILL, measure
 
 
+def deal_lines(corpus, paths):
+    """Write the lines of the file `corpus` to the files `paths`, one line to each in turn."""
+    with ExitStack() as stack, corpus.open("rb") as lines:
+        files = [stack.enter_context(path.open("wb")) for path in paths]
+        for file, line in zip(cycle(files), lines):
+            file.write(line)
+
+
 def main():
+    """Build from 20 files, and then again with one more file, and again with another seed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="JSON Lines, to be dealt out over 21 files")
     parser.add_argument("tokenizer")
@@ -18,19 +27,20 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "in")
         folder.mkdir()
-        paths = [Path(scratch, "new.jsonl"), *(folder / f"{n:02d}.jsonl" for n in range(1, 21))]
-        with ExitStack() as stack, arguments.corpus.open("rb") as lines:
-            files = [stack.enter_context(path.open("wb")) for path in paths]
-            for file, line in zip(cycle(files), lines):
-                file.write(line)
+        later_file = Path(scratch, "new.jsonl")
+        first_files = [folder / f"{number:02d}.jsonl" for number in range(1, 21)]
+        deal_lines(arguments.corpus, [later_file, *first_files])
+
         command = [*TOKENMILL, "pretrain", folder, "-t", arguments.tokenizer, "--overwrite"]
         command += ["--engine", arguments.engine, "-o", Path(scratch, "out")]
         fresh = measure(command)
         print(f"{'20 files, fresh':24}{fresh}")
-        paths[0].rename(folder / "00.jsonl")
-        for label, more in (("one more, sorted first", []), ("a new seed", ["--seed", 1])):
-            again = measure([*command, *more])
-            print(f"{label:24}{again}  {again.cpu_seconds / fresh.cpu_seconds:.1%}")
+
+        later_file.rename(folder / "00.jsonl")
+        options_by_label = {"one more, sorted first": [], "a new seed": ["--seed", 1]}
+        for label, options in options_by_label.items():
+            rebuild = measure([*command, *options])
+            print(f"{label:24}{rebuild}  {rebuild.cpu_seconds / fresh.cpu_seconds:.1%}")
 
 
 if __name__ == "__main__":

@@ -15,75 +15,99 @@ from tokenmill.build.output import DatasetOutput
 from tokenmill.dataset.manifest import ShardInfo, read_manifest
 from tokenmill.dataset.tables import CHUNK, SPAN
 
-BATCH = 32
+BATCH_SIZE = 32
 
 
-def seconds(action):
+def seconds_for(action):
+    """Call `action`, and return the wall time that it took."""
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
 
 
-def loader(folder):
-    dataset = tokenmill.open_dataset(folder)
-    flat = np.concatenate([document.ids for document in dataset.documents()])
-    batches = len(dataset) // BATCH
-    starts = np.random.default_rng(0).integers(len(flat) - dataset.seq_len, size=(batches, BATCH))
+def median_seconds_for(action):
+    """Call `action` three times, and return the median wall time."""
+    return median([seconds_for(action) for _ in range(3)])
 
-    def ours():
-        for _ in tokenmill.Loader(dataset, batch_size=BATCH, seed=0, epochs=1):
+
+def compare_loader(folder):
+    """Print the speed of an epoch of the loader, beside that of slicing one array in memory."""
+    dataset = tokenmill.open_dataset(folder)
+    all_ids = np.concatenate([document.ids for document in dataset.documents()])
+    batches = len(dataset) // BATCH_SIZE
+    rng = np.random.default_rng(0)
+    starts = rng.integers(len(all_ids) - dataset.seq_len, size=(batches, BATCH_SIZE))
+
+    def read_with_loader():
+        for _ in tokenmill.Loader(dataset, batch_size=BATCH_SIZE, seed=0, epochs=1):
             pass
 
-    def random_windows():
+    def read_random_windows():
         for batch in starts:
-            np.stack([flat[start : start + dataset.seq_len].astype(np.int64) for start in batch])
+            np.stack([all_ids[start : start + dataset.seq_len].astype(np.int64) for start in batch])
 
-    millions = batches * BATCH * dataset.seq_len / 1e6
-    rate, floor = (
-        millions / median([seconds(f) for _ in range(3)]) for f in (ours, random_windows)
-    )
+    million_tokens = batches * BATCH_SIZE * dataset.seq_len / 1e6
+    rate = million_tokens / median_seconds_for(read_with_loader)
+    floor = million_tokens / median_seconds_for(read_random_windows)
     print(f"loader: {rate:.0f} million tokens/s; bare windows of ids alone: {floor:.0f} million")
 
 
-def repack(folder, scratch):
-    command = [*TOKENMILL, "repack", folder, "--seq-len", 4096, "--pack", "best-fit", "-o"]
-    whole = median([measure([*command, scratch / f"repacked{n}"]) for n in range(3)])
+def compare_repack(folder, scratch):
+    """Print the time of a whole `repack` command, beside that of merely starting tokenmill."""
+    command = [*TOKENMILL, "repack", folder, "--seq-len", 4096, "--pack", "best-fit"]
+    outputs = [scratch / f"repacked{number}" for number in range(3)]
+    whole = median([measure([*command, "-o", output]) for output in outputs])
     start_up = median([measure([*TOKENMILL, "--help"]) for _ in range(5)])
     print(f"repack: {whole.seconds:.2f} s in all; --help alone: {start_up.seconds:.2f} s")
 
 
-def planning(folder, scratch, count):
-    """Shuffle and pack `count` documents, their lengths drawn from the dataset's."""
-    manifest = read_manifest(folder)
-    manifest.pack, manifest.shards = "best-fit", [ShardInfo(0, [], 0, count, 0, False)]
-    lengths = np.concatenate([s["length"] for s in tokenmill.open_dataset(folder).document_spans()])
-    chance = np.random.default_rng(0)
+def compare_planning(folder, scratch, count):
+    """Print the cost of shuffling and packing `count` documents, beside that of one sort.
 
-    def plan():
+    Their lengths are drawn from the dataset's. The memory is this process's peak so far, so call
+    this before the other comparisons.
+    """
+    manifest = read_manifest(folder)
+    manifest.pack = "best-fit"
+    manifest.shards = [
+        ShardInfo(origin=0, parts=[], lines_before=0, documents=count, tokens=0, masked=False)
+    ]
+    span_chunks = tokenmill.open_dataset(folder).document_spans()
+    lengths = np.concatenate([spans["length"] for spans in span_chunks])
+    rng = np.random.default_rng(0)
+
+    def plan(output):
         indexer = SplitIndexer(output, manifest, "train", count)
         for first in range(0, count, CHUNK):
             spans = np.zeros(min(CHUNK, count - first), SPAN)
             spans["document"] = np.arange(first, first + len(spans))
-            spans["length"] = chance.choice(lengths, len(spans))
+            spans["length"] = rng.choice(lengths, len(spans))
             indexer.add(spans, 0)
         indexer.write()
 
     with DatasetOutput(scratch / "planned", overwrite=True).open() as output:
-        taken, info = seconds(plan), manifest.splits["train"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    floor = seconds(lambda: chance.integers(2**63, size=count).argsort())
+        seconds = seconds_for(lambda: plan(output))
+    split = manifest.splits["train"]
+    peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    sort_seconds = seconds_for(lambda: rng.integers(2**63, size=count).argsort())
     print(
-        f"shuffle and best-fit: {count:,} documents ({info.tokens:,} tokens) in {taken:.1f} s and "
-        f"{peak:.0f} MB, {info.padding / info.tokens:.3%} padding; one bare sort: {floor:.1f} s"
+        f"shuffle and best-fit: {count:,} documents ({split.tokens:,} tokens) in {seconds:.1f} s "
+        f"and {peak_megabytes:.0f} MB, {split.padding / split.tokens:.3%} padding; "
+        f"one bare sort: {sort_seconds:.1f} s"
     )
 
 
-if __name__ == "__main__":
+def main():
+    """Run the three comparisons on the dataset that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--documents", type=int, default=10_000_000)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        planning(arguments.dataset, Path(temporary), arguments.documents)
-        repack(arguments.dataset, Path(temporary))
-        loader(arguments.dataset)
+    with tempfile.TemporaryDirectory() as scratch:
+        compare_planning(arguments.dataset, Path(scratch), arguments.documents)
+        compare_repack(arguments.dataset, Path(scratch))
+        compare_loader(arguments.dataset)
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from measure import TOKENMILL, measure, median
+from in_turns import print_beside_baseline, runs_in_turns
 
 import tokenmill
 
@@ -23,17 +23,28 @@ def build_sources(corpus, tokenizer, documents, folder):
     sources = [folder / "web", folder / "code"]
     if all((source / "manifest.json").exists() for source in sources):
         return sources
-    with open(corpus, "rb") as records:
-        texts = [json.loads(record)["text"] for record in records]
-    lines = enumerate(cycle(line for text in texts for line in text.split("\n") if line.strip()))
+    with open(corpus, "rb") as file:
+        texts = [json.loads(record)["text"] for record in file]
+    lines = (line for text in texts for line in text.split("\n") if line.strip())
+    numbered_lines = enumerate(cycle(lines))
     for source, share in zip(sources, (0.7, 0.3), strict=True):
-        chosen = islice(lines, round(share * documents))
+        chosen = islice(numbered_lines, round(share * documents))
         records = ({"text": f"{number} {line}"} for number, line in chosen)
         tokenmill.pretrain(records, tokenizer, source)
     return sources
 
 
+def write_first_stage(web, code, tokens, folder):
+    """Mix `tokens` tokens into `folder/first`, and save a loader's state in `folder/state.json`."""
+    tokenmill.mix({web: 0.7, code: 0.3}, folder / "first", tokens=tokens)
+    first = tokenmill.open_dataset(folder / "first")
+    loader = tokenmill.Loader(first, batch_size=1, seed=0)
+    state = {**loader.state_dict(), "position": round(0.6 * len(first))}
+    (folder / "state.json").write_text(json.dumps(state))
+
+
 def main():
+    """Build the sources and the first stage, and compare the ways to mix the second."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("tokenizer")
@@ -48,29 +59,17 @@ def main():
             arguments.corpus, arguments.tokenizer, arguments.documents, folder
         )
         tokens = sum(tokenmill.open_dataset(source).info.tokens for source in (web, code)) // 2
-        tokenmill.mix({web: 0.7, code: 0.3}, scratch / "first", tokens=tokens)
-        first = tokenmill.open_dataset(scratch / "first")
-        loader = tokenmill.Loader(first, batch_size=1, seed=0)
-        state = {**loader.state_dict(), "position": round(0.6 * len(first))}
-        (scratch / "state.json").write_text(json.dumps(state))
+        write_first_stage(web, code, tokens, scratch)
 
-        plain = [*TOKENMILL, "mix", f"{web}=0.6", f"{code}=0.4", "--tokens", tokens]
+        plain = ["mix", f"{web}=0.6", f"{code}=0.4", "--tokens", tokens]
         after = [*plain, "--after", scratch / "first"]
         commands = {
             "mix": plain,
             "mix --after": after,
             "mix --after --state": [*after, "--state", scratch / "state.json"],
         }
-        runs = {name: [] for name in commands}
-        for _ in range(3):
-            for name, command in commands.items():
-                with tempfile.TemporaryDirectory(dir=scratch) as output:
-                    runs[name].append(measure([*command, "-o", output]))
-
-    baseline = median(runs["mix"]).seconds
-    for name, measured in runs.items():
-        run = median(measured)
-        print(f"{name:<20} {run}  {run.seconds / baseline:.2f} times the plain mix")
+        runs = runs_in_turns(commands, rounds=3, parent=scratch)
+    print_beside_baseline(runs, "mix")
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def compare(binary, stripped):
 
 
 def main():
+    """Compare the binary with its stripped copy, which is made here unless it was given."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("binary", type=Path, help="a program or a library with its symbols")
     parser.add_argument("stripped", type=Path, nargs="?", help="the same file without them")

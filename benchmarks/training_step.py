@@ -163,10 +163,15 @@ def estimate_7b_memory():
         )
 
 
-if __name__ == "__main__":
+def main():
+    """Run the measurement that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["time", "7b"])
     if parser.parse_args().what == "time":
         compare_losses()
     else:
         estimate_7b_memory()
+
+
+if __name__ == "__main__":
+    main()
