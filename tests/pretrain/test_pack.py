@@ -9,12 +9,12 @@ from tokenmill.dataset.tables import SPAN
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=60)
 
 
-def packed_rows(lengths, how, seq_len, chunks=1):
+def packed_rows(lengths, how, seq_len, chunks=1, threads=1):
     """Each row as a list of (document, start, length)."""
     documents = np.zeros(len(lengths), SPAN)
     documents["length"], documents["document"] = lengths, range(len(lengths))
     spans, ends = [], [0]
-    for packed in pack(np.array_split(documents, chunks), how, seq_len, 0):
+    for packed in pack(np.array_split(documents, chunks), how, seq_len, 0, threads):
         ends += (packed.row_ends + len(spans)).tolist()
         spans += packed.spans[["document", "start", "length"]].tolist()
     assert ends[-1] == len(spans)
@@ -30,7 +30,7 @@ def fill(row):
 def test_every_token_is_in_one_row(how, lengths, seq_len, chunks, window):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.dataset.packing.WINDOW", window)
-        rows = packed_rows(lengths, how, seq_len, chunks)
+        rows = packed_rows(lengths, how, seq_len, chunks, threads=3)
         assert rows == packed_rows(lengths, how, seq_len)
     tokens = [(d, start + n) for row in rows for d, start, length in row for n in range(length)]
     expected = [(d, n) for d, length in enumerate(lengths) for n in range(length)]

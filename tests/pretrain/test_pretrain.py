@@ -164,6 +164,20 @@ def test_rows_depend_on_neither_shards_nor_buckets(build, tmp_path, monkeypatch,
     )
 
 
+@pytest.mark.parametrize("pack", ["concat", "best-fit"])
+def test_the_bytes_do_not_depend_on_the_drivers_threads(build, tmp_path, monkeypatch, pack):
+    monkeypatch.setattr("tokenmill.sources.plan.SMALLEST_SHARD", 1500)
+    monkeypatch.setattr("tokenmill.build.sizing.workers_worth_starting", lambda cost: 1)
+    monkeypatch.setattr("tokenmill.build.sizing._FEWEST_DOCUMENTS_PER_THREAD", 1)
+    monkeypatch.setattr("tokenmill.build.buckets.BUCKET_ENTRIES", 16)
+    monkeypatch.setattr("tokenmill.dataset.packing.WINDOW", 50)
+    texts = sentences(400) + sentences(90) + ["same"] * 150
+    options = {"val": 0.1, "pack": pack, "seq_len": 64, "dedup": True}
+    build(texts, "one", workers=1, **options)
+    build(texts, "three", workers=3, **options)
+    assert data_bytes(tmp_path / "three") == data_bytes(tmp_path / "one")
+
+
 def test_dedup_keeps_the_first_across_files_and_lists_the_rest(tiny, tmp_path):
     write_texts(tmp_path / "a.jsonl", ["red", "blue", "red"])
     write_texts(tmp_path / "b.jsonl", ["fox", *["blue"] * 30])

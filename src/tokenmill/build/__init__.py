@@ -6,7 +6,7 @@ A build has two phases, which `pipeline` drives:
 
     sharded_runner      run a piece of work on every shard; `split`, `count` and `verify` use it too
     shard_task          what a worker does with one shard
-    sizing              choose the tokenizer engine and the number of processes
+    sizing              choose the tokenizer engine and the numbers of processes and threads
     decontamination/    leave out the records that overlap a test set
     encoder             what a command's encoder provides, and the work of writing one shard
     groups              the hash that keeps related records in one split
@@ -14,7 +14,7 @@ A build has two phases, which `pipeline` drives:
     token_hashes        hash each document's ids, to recognise duplicates and leaks by
     field_tally         count the fields that were used, and those that were not
 
-2. The driver reads only the shards' tables of documents, and lays out the rows.
+2. The driver reads only the shards' tables of documents, and lays out the rows, in threads.
 
     validation_split    send each document to training or validation; start here
     stored_documents    scan the tables of all shards

@@ -12,14 +12,16 @@ and stay or go together.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 import msgspec
 import numpy as np
 
 from tokenmill.build.assignment import TRAINING, VALIDATION, SplitAssignment
 from tokenmill.build.buckets import Buckets
-from tokenmill.dataset.tables import Table
+from tokenmill.build.stored_documents import DocumentChunk
+from tokenmill.core.thread_map import thread_map
+from tokenmill.dataset.tables import Table, as_opaque, take
 from tokenmill.sources.accounting import DUPLICATE, RecordCounts, Rejection
 
 # The name of the counter of documents that were dropped from records that are kept.
@@ -69,7 +71,7 @@ def drop_duplicates(
         scans = [[VALIDATION, TRAINING | VALIDATION], [TRAINING]]
     duplicates = Buckets(documents.scratch, documents.count, key_limit=documents.count + 1)
     for by_tokens in (False, True):
-        occurrences = Buckets(documents.scratch, documents.count)
+        occurrences = Buckets(documents.scratch, documents.count, threads=documents.threads)
         for flag_values in scans:
             for entries in _occurrences(assignment, flag_values, by_tokens=by_tokens):
                 occurrences.add(entries)
@@ -78,8 +80,8 @@ def drop_duplicates(
             found = np.empty(int(is_duplicate.sum()), _DUPLICATE)
             found["key"] = entries["ordinal"][is_duplicate]
             found["record"] = entries["record"][is_duplicate]
-            found["place"] = entries["place"][is_duplicate]
-            found["first"] = firsts["place"][is_duplicate]
+            as_opaque(found["place"])[:] = as_opaque(entries["place"])[is_duplicate]
+            as_opaque(found["first"])[:] = as_opaque(firsts["place"])[is_duplicate]
             assignment.flags[found["key"]] = 0
             duplicates.add(found)
     _list_duplicates(assignment, duplicates.sorted(), counts, write)
@@ -98,11 +100,12 @@ def _occurrences(
     documents = assignment.documents
     manifest = documents.manifest
     files_before = [0, *accumulate(len(origin.job.inputs) for origin in manifest.origins)]
-    token_hashes = documents.hashes(original=True)
-    for chunk in documents.entries():
+
+    def occurrences_in(chunks: tuple[DocumentChunk, DocumentChunk | None]) -> Table:
+        chunk, token_hashes = chunks
         table = chunk.table
         shard = manifest.shards[chunk.shard]
-        hashes = next(token_hashes).table["tokens"] if by_tokens else table["content"]
+        hashes = token_hashes.table["tokens"] if token_hashes else table["content"]
         entries = np.empty(len(table), _OCCURRENCE)
         entries["key"] = hashes[:, 0]
         entries["key2"] = hashes[:, 1]
@@ -112,7 +115,11 @@ def _occurrences(
         entries["owner"] = entries["ordinal" if has_own_hash else "record"]
         entries["place"]["file"] = table["file"] + files_before[shard.origin]
         entries["place"]["line"] = table["line"] + shard.lines_before
-        yield entries.compress(np.isin(assignment.flags[chunk.place], flag_values))
+        return take(entries, np.flatnonzero(np.isin(assignment.flags[chunk.place], flag_values)))
+
+    hash_chunks = documents.hashes(original=True) if by_tokens else ()
+    chunk_pairs = zip_longest(documents.entries(), hash_chunks)
+    return thread_map(occurrences_in, chunk_pairs, documents.threads)
 
 
 def _list_duplicates(

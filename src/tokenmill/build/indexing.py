@@ -1,16 +1,18 @@
 """Shuffle a split's documents across the whole corpus, pack them, and write the split's index."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.build.buckets import Buckets
 from tokenmill.build.output import DatasetOutput
+from tokenmill.build.sizing import threads_for
 from tokenmill.core.hashing import CheckedFile
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.dataset.manifest import Manifest, ShardInfo, SplitInfo
 from tokenmill.dataset.packing import pack
-from tokenmill.dataset.tables import ROW_END, SPAN, Table, table_bytes
+from tokenmill.dataset.tables import ROW_END, SPAN, Table, as_opaque, table_bytes
 
 _KEYED_SPAN = np.dtype([("key", "<u8"), ("span", SPAN)])
 
@@ -27,6 +29,15 @@ def ordinals(shards: list[ShardInfo], spans: Table) -> Table:
     return numbers
 
 
+class PreparedDocuments(NamedTuple):
+    """Some documents' spans, each with the key that shuffles it, and their token counts."""
+
+    entries: Table
+    tokens: int
+    trained_tokens: int
+    longest_document: int
+
+
 class SplitIndexer:
     """Gathers a split's documents with `add`, and then shuffles and packs them with `write`.
 
@@ -34,18 +45,25 @@ class SplitIndexer:
     """
 
     def __init__(
-        self, output: DatasetOutput, manifest: Manifest, split: str, expected: int
+        self,
+        output: DatasetOutput,
+        manifest: Manifest,
+        split: str,
+        expected: int,
+        cores: int | None = None,
     ) -> None:
         """Prepare to shuffle and pack the documents of `split`, which is "train" or "val".
 
         `manifest` gives the shards, the seed, the row length and the packing method, and `write`
         later adds the split to it. `expected` estimates the number of documents, and affects only
-        the use of memory and temporary files.
+        the use of memory, threads and temporary files. `cores` is the most cores to use, and None
+        means all.
         """
         self._output = output
         self._manifest = manifest
         self._split = split
-        self._buckets = Buckets(output.scratch(), expected)
+        self._threads = threads_for(expected, cores)
+        self._buckets = Buckets(output.scratch(), expected, threads=self._threads)
         self._shuffle_key = derive_key("documents", manifest.seed)
         self.info = SplitInfo()
 
@@ -54,15 +72,29 @@ class SplitIndexer:
 
         `trained_tokens` is the total number of tokens with loss in these documents.
         """
+        self.add_prepared(self.prepare(spans, trained_tokens))
+
+    def prepare(self, spans: Table, trained_tokens: int) -> PreparedDocuments:
+        """Do the part of `add` that changes nothing, and that any thread may therefore do."""
         entries = np.empty(len(spans), _KEYED_SPAN)
         entries["key"] = scramble(ordinals(self._manifest.shards, spans), self._shuffle_key)
-        entries["span"] = spans
-        self._buckets.add(entries)
+        as_opaque(entries["span"])[:] = as_opaque(spans)
+        lengths = spans["length"]
+        return PreparedDocuments(
+            entries,
+            tokens=int(lengths.sum()),
+            trained_tokens=trained_tokens,
+            longest_document=int(lengths.max(initial=0)),
+        )
+
+    def add_prepared(self, documents: PreparedDocuments) -> None:
+        """Add the documents that `prepare` returned to the split, and update `info`."""
+        self._buckets.add(documents.entries)
         info = self.info
-        info.documents += len(spans)
-        info.tokens += int(spans["length"].sum())
-        info.trained_tokens += trained_tokens
-        info.longest_document = int(spans["length"].max(initial=info.longest_document))
+        info.documents += len(documents.entries)
+        info.tokens += documents.tokens
+        info.trained_tokens += documents.trained_tokens
+        info.longest_document = max(info.longest_document, documents.longest_document)
 
     def write(self) -> None:
         """Shuffle and pack the added documents into rows, and enter the split in the manifest.
@@ -77,8 +109,9 @@ class SplitIndexer:
             self._output.stage(f"{self._split}.rows") as rows_file,
         ):
             documents = self._shuffled_documents(order_file)
+            rows = pack(documents, manifest.pack, manifest.row_tokens, manifest.seed, self._threads)
             spans_written = 0
-            for packed in pack(documents, manifest.pack, manifest.row_tokens, manifest.seed):
+            for packed in rows:
                 spans_file.write(table_bytes(packed.spans))
                 rows_file.write(table_bytes((packed.row_ends + spans_written).astype(ROW_END)))
                 spans_written += len(packed.spans)
@@ -88,7 +121,11 @@ class SplitIndexer:
 
     def _shuffled_documents(self, order_file: CheckedFile) -> Iterator[Table]:
         """Yield the documents' spans in shuffled order, writing each chunk to `order_file` too."""
-        for entries in self._buckets.sorted():
-            documents = np.ascontiguousarray(entries["span"])
+        for documents in self._buckets.sorted(convert=_without_keys):
             order_file.write(table_bytes(documents))
             yield documents
+
+
+def _without_keys(entries: Table) -> Table:
+    """Return the spans of `_KEYED_SPAN` entries, as a contiguous table."""
+    return as_opaque(entries["span"]).copy().view(SPAN)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tokenmill.build.assignment import TRAINING, VALIDATION, SplitAssignment
 from tokenmill.build.buckets import Buckets
+from tokenmill.build.stored_documents import DocumentChunk
 from tokenmill.core.scratch import scratch_array
 from tokenmill.dataset.tables import Table, concatenate
 
@@ -125,19 +126,24 @@ class _Search:
         bits = min(documents.count.bit_length() + 1, _MOST_FILTER_BITS)
         self._shift = np.uint64(64 - bits)
         self._is_marked = np.zeros(2**bits, np.bool_)
+
+        def validation_slots(chunk: DocumentChunk) -> NDArray[np.int64]:
+            in_validation = np.flatnonzero(assignment.is_in(VALIDATION, chunk.place))
+            return self._slots(chunk.table[hash_name][in_validation])
+
         validation_documents = 0
-        for chunk in documents.hashes(original=original):
-            in_validation = assignment.is_in(VALIDATION, chunk.place)
-            self._is_marked[self._slots(chunk.table[in_validation])] = True
-            validation_documents += int(np.count_nonzero(in_validation))
+        for slots in documents.map_hashes(validation_slots, original=original):
+            self._is_marked[slots] = True
+            validation_documents += len(slots)
         self._is_empty = validation_documents == 0
         marked_share = np.count_nonzero(self._is_marked) / len(self._is_marked)
         expected = validation_documents + round(marked_share * documents.count)
-        self.buckets = Buckets(documents.scratch, expected)
+        self.buckets = Buckets(documents.scratch, expected, threads=documents.threads)
 
-    def _slots(self, hashes: Table) -> NDArray[np.int64]:
+    def _slots(self, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """Return each hash's index in the filter. `hashes` has a row of two halves for each."""
         # The second half of the hash, because `Buckets` needs the first to be evenly spread.
-        slots: NDArray[np.int64] = (hashes[self._hash_name][:, 1] >> self._shift).view(np.int64)
+        slots: NDArray[np.int64] = (hashes[:, 1] >> self._shift).view(np.int64)
         return slots
 
     def candidates(self, flags: np.uint8) -> Iterator[Table]:
@@ -149,13 +155,17 @@ class _Search:
         """
         if self._is_empty:
             return
-        for chunk in self._assignment.documents.hashes(original=self._original):
+
+        def candidates_in(chunk: DocumentChunk) -> Table:
             own_flags = self._assignment.flags[chunk.place] & flags
-            chosen = np.flatnonzero(self._is_marked[self._slots(chunk.table)] & (own_flags != 0))
+            is_marked = self._is_marked.take(self._slots(chunk.table[self._hash_name]))
+            chosen = np.flatnonzero(is_marked & (own_flags != 0))
             hashes = chunk.table[self._hash_name][chosen]
             entries = np.zeros(len(chosen), _CANDIDATE)
             entries["key"] = hashes[:, 0]
             entries["key2"] = hashes[:, 1]
             entries["ordinal"] = chunk.ordinal + chosen
             entries["flags"] = own_flags[chosen]
-            yield entries
+            return entries
+
+        yield from self._assignment.documents.map_hashes(candidates_in, original=self._original)

@@ -261,7 +261,9 @@ class DatasetBuild(msgspec.Struct, Generic[CountersT], kw_only=True):
 
                 join_repositories(output, manifest, holdout, counts, rejected_file.write)
                 holdout = msgspec.structs.replace(holdout, dedup=False)  # that acted on the files
-            documents = StoredDocuments(output.staged, manifest, output.scratch())
+            documents = StoredDocuments(
+                output.staged, manifest, output.scratch(), cores=self.options.workers.count
+            )
             if validation_files:
                 assignment = assign_splits_by_file(
                     documents, validation_files, counts, rejected_file.write, dedup=holdout.dedup

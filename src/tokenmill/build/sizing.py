@@ -1,9 +1,10 @@
-"""Fit the tokenizer engine and the number of processes to the size of a job."""
+"""Fit the tokenizer engine and the numbers of processes and threads to the size of a job."""
 
 from functools import partial
 
 import msgspec
 
+from tokenmill.core.cpus import usable_cpus
 from tokenmill.runner.executor import Workers
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.plan import Shard, cost_of, workers_worth_starting
@@ -14,6 +15,10 @@ TINY_SHARE = 1 / 16
 _LONG_SHARD = 32 * 2**20
 # With `--limit`, records are assumed to have at most this many bytes on average.
 _LARGE_RECORD = 2**14
+# With fewer documents each, threads spend more time passing the GIL around than they save.
+_FEWEST_DOCUMENTS_PER_THREAD = 2**18
+# Each thread holds about 50 MB, and more of them would only wait for the index to be written.
+_MOST_THREADS = 8
 
 
 def engine_for(
@@ -55,3 +60,12 @@ def workers_for(
         most_processes=workers_worth_starting(cost),
         preload=partial(tokenizer.encode, "", parse_special=parse_special),
     )
+
+
+def threads_for(documents: int, cores: int | None = None) -> int:
+    """Return how many threads the driver should use to scan, shuffle or pack this many documents.
+
+    `cores` is the value of `--workers`, and None means all that this process may use.
+    """
+    worth_starting = max(documents // _FEWEST_DOCUMENTS_PER_THREAD, 1)
+    return min(worth_starting, cores or usable_cpus(), _MOST_THREADS)

@@ -3,27 +3,32 @@
 A document's *ordinal* is its index among all of them, in input order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tokenmill.build.sizing import threads_for
 from tokenmill.build.token_hashes import hash_stored_shard
 from tokenmill.core.scratch import scratch_array
+from tokenmill.core.thread_map import thread_map
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.mapping import map_table
 from tokenmill.dataset.tables import (
+    CHUNK,
     DOCUMENT,
     JOINED_FILE,
     Table,
     files_of_documents,
     hashes_dtype,
-    read_chunks,
+    read_chunk,
     shard_file,
     table_bytes,
 )
+
+Result = TypeVar("Result")
 
 
 class DocumentChunk(NamedTuple):
@@ -51,6 +56,21 @@ class DocumentChunk(NamedTuple):
         return np.arange(self.ordinal, self.ordinal + len(self.table))
 
 
+class _UnreadChunk(NamedTuple):
+    """Where a chunk is: in the table at `path`, from the entry with the index `first` on."""
+
+    shard: int
+    path: Path
+    dtype: np.dtype[Any]
+    first: int
+
+
+def _chunks_of(shard: int, path: Path, dtype: np.dtype[Any]) -> list[_UnreadChunk]:
+    """Divide one of a shard's tables into chunks of up to `CHUNK` entries, without reading it."""
+    entry_count = path.stat().st_size // dtype.itemsize
+    return [_UnreadChunk(shard, path, dtype, first) for first in range(0, entry_count, CHUNK)]
+
+
 class StoredDocuments:
     """The documents in a dataset's shards, including any that are in neither split.
 
@@ -58,16 +78,24 @@ class StoredDocuments:
         manifest: The dataset's manifest, of which only the shards and origins need be complete.
         scratch: A folder for temporary files.
         count: The number of documents.
+        threads: How many threads a pass over all of them should use.
     """
 
     def __init__(
-        self, folder: Path, manifest: Manifest, scratch: Path, *, rehash: bool = False
+        self,
+        folder: Path,
+        manifest: Manifest,
+        scratch: Path,
+        *,
+        rehash: bool = False,
+        cores: int | None = None,
     ) -> None:
         """Open the shards that `manifest` lists, in the dataset at `folder`.
 
         `scratch` is an existing folder for temporary files. Computed hashes are cached there by
         shard number, so another dataset must not share it. With `rehash`, the documents' hashes are
-        computed from their ids, and the stored ones are not trusted.
+        computed from their ids, and the stored ones are not trusted. `cores` is the value of
+        `--workers`, and None means all.
         """
         self.manifest = manifest
         self.scratch = scratch
@@ -75,6 +103,7 @@ class StoredDocuments:
         self._rehash = rehash
         self._documents_before = np.cumsum([0, *(shard.documents for shard in manifest.shards)])
         self.count = int(self._documents_before[-1])
+        self.threads = threads_for(self.count, cores)
 
     def ordinals_of(self, spans: Table) -> Table:
         """Return the ordinal of the document that each span lies in."""
@@ -112,9 +141,14 @@ class StoredDocuments:
 
     def entries(self) -> Iterator[DocumentChunk]:
         """Yield every document's `DOCUMENT` entry, in chunks, in input order."""
-        for shard in range(len(self.manifest.shards)):
-            tables = read_chunks(self._folder / shard_file(shard, "docs"), DOCUMENT)
-            yield from self._numbered(shard, tables)
+        return map(self._read, self._entry_chunks())
+
+    def map_entries(self, function: Callable[[DocumentChunk], Result]) -> Iterator[Result]:
+        """Yield `function(chunk)` for each chunk of `entries`, in order, computed in threads.
+
+        `function` may write to its own chunk's `place` in a shared array, and to nothing else.
+        """
+        return self._map(function, self._entry_chunks())
 
     @cached_property
     def lengths(self) -> Table:
@@ -162,20 +196,35 @@ class StoredDocuments:
         The first scan computes the hashes of shards that have none stored, which reads all their
         ids. With `original`, a sample of `--fim` has the hash of its record's whole text instead.
         """
+        return map(self._read, self._hash_chunks(original=original))
+
+    def map_hashes(
+        self, function: Callable[[DocumentChunk], Result], *, original: bool = False
+    ) -> Iterator[Result]:
+        """Yield `function(chunk)` for each chunk of `hashes`, in order, computed in threads."""
+        return self._map(function, self._hash_chunks(original=original))
+
+    def _entry_chunks(self) -> Iterator[_UnreadChunk]:
+        for shard in range(len(self.manifest.shards)):
+            yield from _chunks_of(shard, self._folder / shard_file(shard, "docs"), DOCUMENT)
+
+    def _hash_chunks(self, *, original: bool) -> Iterator[_UnreadChunk]:
         for shard, info in enumerate(self.manifest.shards):
             if original and "originals" in info.side_tables:
                 path = self._folder / shard_file(shard, "originals")
             else:
                 path = self._hashes_file(shard)
-            tables = read_chunks(path, hashes_dtype(paired=info.paired))
-            yield from self._numbered(shard, tables)
+            yield from _chunks_of(shard, path, hashes_dtype(paired=info.paired))
 
-    def _numbered(self, shard: int, tables: Iterator[Table]) -> Iterator[DocumentChunk]:
-        """Give each of a shard's consecutive `tables` its place in the shard and in the dataset."""
-        first = 0
-        for table in tables:
-            yield DocumentChunk(shard, first, self.first_ordinal(shard) + first, table)
-            first += len(table)
+    def _read(self, chunk: _UnreadChunk) -> DocumentChunk:
+        table = read_chunk(chunk.path, chunk.dtype, chunk.first)
+        ordinal = self.first_ordinal(chunk.shard) + chunk.first
+        return DocumentChunk(chunk.shard, chunk.first, ordinal, table)
+
+    def _map(
+        self, function: Callable[[DocumentChunk], Result], chunks: Iterator[_UnreadChunk]
+    ) -> Iterator[Result]:
+        return thread_map(lambda chunk: function(self._read(chunk)), chunks, self.threads)
 
     def _hashes_file(self, shard: int) -> Path:
         """Return the file with a shard's token hashes, writing it to `scratch` if need be."""

@@ -19,16 +19,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.build.assignment import TRAINING, VALIDATION, SplitAssignment
+from tokenmill.build.assignment import SPLIT_FLAGS, TRAINING, VALIDATION, SplitAssignment
 from tokenmill.build.dedup import drop_duplicates
-from tokenmill.build.indexing import SplitIndexer
+from tokenmill.build.indexing import PreparedDocuments, SplitIndexer
 from tokenmill.build.leaks import count_leaks, keep_equal_documents_together
 from tokenmill.build.options import HoldoutOptions
 from tokenmill.build.output import DatasetOutput
-from tokenmill.build.stored_documents import StoredDocuments
+from tokenmill.build.stored_documents import DocumentChunk, StoredDocuments
 from tokenmill.build.summary import LEAKS, VALIDATION_FILES
 from tokenmill.core.permutation import derive_key, scramble
-from tokenmill.dataset.tables import whole_spans
+from tokenmill.dataset.tables import Table, take, whole_spans
 from tokenmill.sources.accounting import RecordCounts
 
 # The name of the counter of documents that changed their split to prevent a leak.
@@ -71,11 +71,15 @@ def assign_splits(
         has_user_groups: Whether `--group-by` or `--join-by` was given.
     """
     assignment = SplitAssignment(documents)
-    has_groups = False
-    for chunk in documents.entries():
+
+    def assign_by_group(chunk: DocumentChunk) -> bool:
+        """Set the chunk's flags, and return True if any group is not its document's own content."""
         groups = chunk.table["group"]
         assignment.flags[chunk.place] = np.where(is_held_out(groups, holdout), VALIDATION, TRAINING)
-        has_groups = has_groups or bool((groups != chunk.table["content"][:, 0]).any())
+        return bool((groups != chunk.table["content"][:, 0]).any())
+
+    chunks_with_groups = sum(documents.map_entries(assign_by_group))
+    has_groups = chunks_with_groups > 0
     if holdout.dedup:
         drop_duplicates(assignment, counts, write_rejections)
     if not 0 < holdout.val < 1:
@@ -184,24 +188,47 @@ def write_splits(output: DatasetOutput, assignment: SplitAssignment) -> None:
     The manifest is `assignment.documents.manifest`, which is changed in place and not written.
     """
     documents = assignment.documents
-    train = SplitIndexer(output, documents.manifest, "train", documents.count)
-    val = SplitIndexer(output, documents.manifest, "val", documents.count)
-    for chunk in documents.entries():
-        spans = whole_spans(chunk.table, chunk.shard, chunk.first)
-        flags = assignment.flags[chunk.place]
-        for indexer, flag in ((train, TRAINING), (val, VALIDATION)):
-            is_whole = flags == flag
-            indexer.add(spans.compress(is_whole), int(chunk.table["trained"][is_whole].sum()))
+    indexers = {
+        flag: SplitIndexer(
+            output, documents.manifest, split, assignment.count(flag), cores=documents.threads
+        )
+        for split, flag in SPLIT_FLAGS.items()
+    }
 
-        is_cut = flags == TRAINING | VALIDATION
-        if is_cut.any():
-            tail_starts = assignment.tail_starts_of(chunk.ordinals()[is_cut], 0).astype(np.uint32)
-            heads = spans[is_cut]
-            heads["length"] = tail_starts
-            tails = spans[is_cut]
-            tails["start"] += tail_starts
-            tails["length"] -= tail_starts
-            train.add(heads, int(heads["length"].sum()))
-            val.add(tails, int(tails["length"].sum()))
-    train.write()
-    val.write()
+    def prepare(chunk: DocumentChunk) -> list[tuple[np.uint8, PreparedDocuments]]:
+        return [
+            (flag, indexers[flag].prepare(spans, trained_tokens))
+            for flag, spans, trained_tokens in _spans_by_split(assignment, chunk)
+        ]
+
+    for prepared_by_split in documents.map_entries(prepare):
+        for flag, prepared in prepared_by_split:
+            indexers[flag].add_prepared(prepared)
+    for indexer in indexers.values():
+        indexer.write()
+
+
+def _spans_by_split(
+    assignment: SplitAssignment, chunk: DocumentChunk
+) -> Iterator[tuple[np.uint8, Table, int]]:
+    """Divide a chunk of `DOCUMENT` entries between the splits, as `assignment` says.
+
+    Each result has a split's flag, `SPAN` entries for that split, and their number of tokens with
+    loss. A long text that is cut between the splits gives a span to each.
+    """
+    spans = whole_spans(chunk.table, chunk.shard, chunk.first)
+    flags = assignment.flags[chunk.place]
+    for flag in (TRAINING, VALIDATION):
+        whole = np.flatnonzero(flags == flag)
+        yield flag, take(spans, whole), int(chunk.table["trained"][whole].sum())
+
+    is_cut = flags == TRAINING | VALIDATION
+    if is_cut.any():
+        tail_starts = assignment.tail_starts_of(chunk.ordinals()[is_cut], 0).astype(np.uint32)
+        heads = spans[is_cut]
+        heads["length"] = tail_starts
+        tails = spans[is_cut]
+        tails["start"] += tail_starts
+        tails["length"] -= tail_starts
+        yield TRAINING, heads, int(heads["length"].sum())
+        yield VALIDATION, tails, int(tails["length"].sum())

@@ -7,18 +7,23 @@
     2. The pieces are placed longest first, each in the row where it leaves the least room.
     3. If much padding remains, full rows of the overlong documents are cut up to fill the gaps.
     4. The rows are shuffled.
+
+Windows do not depend on each other, so several threads can each cut and pack one.
 """
 
 import math
+from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.core.permutation import derive_key, scramble
-from tokenmill.dataset.tables import SPAN, Table, concatenate
+from tokenmill.core.thread_map import thread_map
+from tokenmill.dataset.tables import SPAN, Table, concatenate, take
 
 # How many pieces are packed together, which bounds the memory.
 WINDOW = 2**17
@@ -39,14 +44,46 @@ class Packed(NamedTuple):
     row_ends: NDArray[np.int64]
 
 
+class _WindowPart(NamedTuple):
+    """A range of the pieces that some documents will be cut into, wherever they cross a row's end.
+
+    Attributes:
+        spans: The documents, as `SPAN` entries.
+        first_columns: Where in its row each document starts.
+        piece_ends: For each document, how many pieces it and those before it give.
+        pieces: The numbers of the pieces that belong to the window. It is not empty.
+    """
+
+    spans: Table
+    first_columns: NDArray[np.int64]
+    piece_ends: NDArray[np.int64]
+    pieces: range
+
+
+class _Window(NamedTuple):
+    """Up to `WINDOW` consecutive pieces that are not cut yet. Windows are numbered from 0."""
+
+    number: int
+    parts: list[_WindowPart]
+
+
 class _RowSizedSpans(NamedTuple):
-    """Spans that each fit a row. `overlong` marks those cut from documents longer than a row."""
+    """Spans that each fit a row.
+
+    Attributes:
+        spans: The spans.
+        overlong: Whether each was cut from a document that is longer than a row.
+        ends_a_row: Whether each reaches the end of the row for which it was cut.
+    """
 
     spans: Table
     overlong: NDArray[np.bool_]
+    ends_a_row: NDArray[np.bool_]
 
 
-def pack(documents: Iterable[Table], how: str, seq_len: int, seed: int) -> Iterator[Packed]:
+def pack(
+    documents: Iterable[Table], how: str, seq_len: int, seed: int, threads: int = 1
+) -> Iterator[Packed]:
     """Lazily arrange documents in rows of at most `seq_len` tokens.
 
     Each result has some `spans` in row order, and in `row_ends` the index after the last span of
@@ -59,78 +96,119 @@ def pack(documents: Iterable[Table], how: str, seq_len: int, seed: int) -> Itera
             document that is longer than a row.
         seq_len: The tokens in a row.
         seed: The seed with which `best-fit` shuffles its rows.
+        threads: How many windows to pack at once. It does not change the result.
     """
     if how == "concat":
-        return _pack_end_to_end(documents, seq_len)
-    chunks = (pieces for chunk in documents for pieces in _cut_at_row_ends(chunk, seq_len, None))
-    if how == "none":
-        return (Packed(pieces.spans, np.arange(1, len(pieces.spans) + 1)) for pieces in chunks)
-    return (
-        _pack_best_fit(window, seq_len, derive_key("rows", seed, number))
-        for number, window in enumerate(_windows(chunks))
+        return _pack_end_to_end(documents, seq_len, threads)
+
+    def pack_window(window: _Window) -> Packed:
+        pieces = _cut_at_row_ends(window, seq_len)
+        if how == "none":
+            return Packed(pieces.spans, np.arange(1, len(pieces.spans) + 1))
+        return _pack_best_fit(pieces, seq_len, derive_key("rows", seed, window.number))
+
+    return thread_map(pack_window, _windows(documents, seq_len, end_to_end=False), threads)
+
+
+def _windows(documents: Iterable[Table], seq_len: int, *, end_to_end: bool) -> Iterator[_Window]:
+    """Regroup arrays of `SPAN` entries into windows of exactly `WINDOW` pieces, except the last.
+
+    The pieces are only counted, so that the cutting is left to the threads. With `end_to_end`, each
+    document follows the one before in its row, and otherwise each starts a new row.
+    """
+    window_number = 0
+    parts: list[_WindowPart] = []
+    room = WINDOW
+    filled = 0  # the tokens in the last row so far
+    for spans in documents:
+        if not len(spans):
+            continue
+        lengths = spans["length"].astype(np.int64)
+        first_columns = np.zeros(len(spans), np.int64)
+        if end_to_end:
+            ends = filled + lengths.cumsum()
+            first_columns = _columns(ends - lengths, seq_len)
+            filled = int(ends[-1]) % seq_len
+        piece_counts = first_columns + lengths
+        piece_counts += seq_len - 1  # so that the division rounds up
+        piece_counts //= seq_len
+        piece_ends = piece_counts.cumsum()
+
+        piece_count = int(piece_ends[-1])
+        first_piece = 0
+        while first_piece < piece_count:
+            pieces = range(first_piece, min(first_piece + room, piece_count))
+            parts.append(_WindowPart(spans, first_columns, piece_ends, pieces))
+            first_piece = pieces.stop
+            room -= len(pieces)
+            if room == 0:
+                yield _Window(window_number, parts)
+                window_number += 1
+                parts = []
+                room = WINDOW
+    if parts:
+        yield _Window(window_number, parts)
+
+
+def _columns(positions: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:
+    """Return `positions % seq_len`, by a division, which NumPy does several times as fast."""
+    return positions - positions // seq_len * seq_len
+
+
+def _cut_at_row_ends(window: _Window, seq_len: int) -> _RowSizedSpans:
+    """Cut a window's documents wherever they cross the end of a row, and return its pieces."""
+    parts = [_cut_part(part, seq_len) for part in window.parts]
+    return _RowSizedSpans(
+        spans=concatenate([part.spans for part in parts]),
+        overlong=np.concatenate([part.overlong for part in parts]),
+        ends_a_row=np.concatenate([part.ends_a_row for part in parts]),
     )
 
 
-def _cut_at_row_ends(spans: Table, seq_len: int, filled: int | None) -> Iterator[_RowSizedSpans]:
-    """Cut `spans` wherever they cross the end of a row, and yield the pieces in order, in chunks.
+def _cut_part(part: _WindowPart, seq_len: int) -> _RowSizedSpans:
+    """Return the pieces that `part` selects, in order."""
+    first, last = part.pieces[0], part.pieces[-1]
+    first_owner, last_owner = part.piece_ends.searchsorted([first, last], "right")
+    # The index of each piece's document, which goes up wherever a document has ended.
+    steps = np.bincount(part.piece_ends[first_owner:last_owner] - first, minlength=len(part.pieces))
+    steps[0] += first_owner
+    owners = steps.cumsum()
 
-    If `filled` is a number, the spans follow one another, starting in a row that already has that
-    many tokens. If it is None, each span starts a new row. Each chunk has the pieces' `spans`, and
-    an `overlong` flag for each, which is True if it comes from a span of more than `seq_len`
-    tokens.
-    """
-    lengths = spans["length"].astype(np.int64)
-    if filled is None:
-        first_columns = np.zeros_like(lengths)
-    else:
-        first_columns = (filled + lengths.cumsum() - lengths) % seq_len
-    piece_counts = -(-(first_columns + lengths) // seq_len)
-    piece_ends = piece_counts.cumsum()
-    piece_starts = piece_ends - piece_counts
-    total = int(piece_ends[-1]) if len(piece_ends) else 0
-    # In chunks, because a few long documents can make very many pieces.
-    for first in range(0, total, WINDOW):
-        numbers = np.arange(first, min(first + WINDOW, total))
-        owners = piece_ends.searchsorted(numbers, "right")
-        # Where each piece's row starts, counted from the start of the piece's document.
-        row_starts = (numbers - piece_starts[owners]) * seq_len - first_columns[owners]
-        offsets = np.maximum(row_starts, 0)
-        pieces = spans.take(owners)
-        pieces["length"] = np.minimum(row_starts + seq_len, lengths[owners]) - offsets
-        pieces["start"] += offsets.astype(np.uint64)
-        yield _RowSizedSpans(pieces, lengths[owners] > seq_len)
+    # Each piece starts as a copy of its whole document. Only those that cross a row's end change.
+    pieces = take(part.spans, owners)
+    overlong = pieces["length"] > seq_len
+    end_columns = part.first_columns.take(owners)
+    end_columns += pieces["length"]
+    ends_a_row = end_columns >= seq_len
+    cut = np.flatnonzero(end_columns > seq_len)
+
+    cut_owners = owners[cut]
+    lengths = pieces["length"][cut].astype(np.int64)
+    piece_starts = np.where(cut_owners > 0, part.piece_ends[cut_owners - 1], 0)
+    # Where each piece's row starts and ends, counted from the start of the piece's document.
+    row_starts = (first + cut - piece_starts) * seq_len - part.first_columns[cut_owners]
+    row_ends = row_starts + seq_len
+    offsets = np.maximum(row_starts, 0)
+    pieces["length"][cut] = np.minimum(row_ends, lengths) - offsets
+    pieces["start"][cut] += offsets.astype(np.uint64)
+    ends_a_row[cut] = row_ends <= lengths
+    return _RowSizedSpans(pieces, overlong, ends_a_row)
 
 
-def _pack_end_to_end(documents: Iterable[Table], seq_len: int) -> Iterator[Packed]:
+def _pack_end_to_end(documents: Iterable[Table], seq_len: int, threads: int) -> Iterator[Packed]:
     """Lay documents end to end in rows of `seq_len` tokens, cutting them wherever a row ends.
 
     `documents` are arrays of `SPAN` entries. Each result has some `spans`, and in `row_ends` the
     index after the last span of each row that ends there. A row may go on in the next result. Only
     the last row can be short. It is then ended by a result with no spans and `row_ends` of [0].
     """
-    filled = 0
-    for chunk in documents:
-        for pieces, _ in _cut_at_row_ends(chunk, seq_len, filled):
-            end_columns = (filled + pieces["length"].cumsum(dtype=np.int64)) % seq_len
-            filled = int(end_columns[-1])
-            yield Packed(pieces, np.flatnonzero(end_columns == 0) + 1)
-    if filled:
-        yield Packed(np.empty(0, SPAN), np.zeros(1, np.int64))  # ends the last, partial row
-
-
-def _windows(chunks: Iterable[_RowSizedSpans]) -> Iterator[_RowSizedSpans]:
-    """Regroup chunks of at most `WINDOW` pieces into exactly that many each, except the last."""
-    spans = np.empty(0, SPAN)
-    overlong = np.empty(0, np.bool_)
-    for chunk in chunks:
-        spans = concatenate([spans, chunk.spans])
-        overlong = np.append(overlong, chunk.overlong)
-        if len(spans) >= WINDOW:
-            yield _RowSizedSpans(spans[:WINDOW], overlong[:WINDOW])
-            spans = spans[WINDOW:]
-            overlong = overlong[WINDOW:]
-    if len(spans):
-        yield _RowSizedSpans(spans, overlong)
+    windows = _windows(documents, seq_len, end_to_end=True)
+    is_inside_row = False
+    for pieces in thread_map(partial(_cut_at_row_ends, seq_len=seq_len), windows, threads):
+        is_inside_row = not pieces.ends_a_row[-1]
+        yield Packed(pieces.spans, np.flatnonzero(pieces.ends_a_row) + 1)
+    if is_inside_row:
+        yield Packed(np.empty(0, SPAN), np.zeros(1, np.int64))
 
 
 def _pack_best_fit(window: _RowSizedSpans, seq_len: int, key: int) -> Packed:
@@ -143,16 +221,15 @@ def _pack_best_fit(window: _RowSizedSpans, seq_len: int, key: int) -> Packed:
     lengths = window.spans["length"].astype(np.int64)
     longest_first = _stable_order(seq_len - lengths)
     rows = np.empty(len(lengths), np.int64)
-    rows[longest_first] = _best_fit_decreasing(lengths, seq_len)
+    rows[longest_first] = _best_fit_decreasing(lengths.take(longest_first), seq_len)
     pieces, rows = _fill_gaps(window, rows, seq_len)
 
     # The rows came out longest piece first, so they are shuffled again.
     shuffled_row_numbers = scramble(np.arange(rows.max() + 1), key).argsort().argsort()
-    rows = shuffled_row_numbers[rows]
-    order = _stable_order(rows)
-    rows = rows[order]
-    ends_its_row = np.append(rows[1:] != rows[:-1], True)
-    return Packed(pieces.take(order), np.flatnonzero(ends_its_row) + 1)
+    rows = shuffled_row_numbers.take(rows)
+    spans_per_row = np.bincount(rows)
+    row_ends = spans_per_row[spans_per_row > 0].cumsum()
+    return Packed(take(pieces, _stable_order(rows)), row_ends)
 
 
 def _fill_gaps(window: _RowSizedSpans, rows: Table, seq_len: int) -> tuple[Table, Table]:
@@ -180,43 +257,54 @@ def _fill_gaps(window: _RowSizedSpans, rows: Table, seq_len: int) -> tuple[Table
     total = len(to_cut) * seq_len
     gap_ends = gaps[widest_rows].cumsum()
     starts = np.union1d(np.arange(0, total, seq_len), gap_ends[gap_ends < total])
-    fillers = pieces.take(to_cut[starts // seq_len])
+    fillers = take(pieces, to_cut[starts // seq_len])
     fillers["start"] += (starts % seq_len).astype(np.uint64)
     fillers["length"] = np.diff(starts, append=total)
     filler_rows = widest_rows[gap_ends.searchsorted(starts, "right")]
 
-    new_pieces = concatenate([np.delete(pieces, to_cut), fillers])
-    new_rows = np.append(np.delete(rows, to_cut), filler_rows)
+    uncut = np.delete(np.arange(len(pieces)), to_cut)
+    new_pieces = concatenate([take(pieces, uncut), fillers])
+    new_rows = np.append(rows.take(uncut), filler_rows)
     return new_pieces, new_rows
 
 
 def _stable_order(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return a stable argsort of values below 2**31.
+    """Return a stable argsort of values from 0 to 2**32. There must be at least one.
 
-    Sorting each value with its index in the low bits is several times as fast as NumPy's.
+    Sorting each value with its index in the low bits is several times as fast as NumPy's argsort,
+    and faster still if both fit in 32 bits.
     """
-    return np.sort(values << 32 | np.arange(len(values))) & 0xFFFFFFFF
+    index_bits = (len(values) - 1).bit_length()
+    fits_32_bits = int(values.max()).bit_length() + index_bits <= 32
+    packed: Table = values.astype(np.uint32 if fits_32_bits else np.uint64)
+    packed <<= index_bits
+    packed |= np.arange(len(values), dtype=packed.dtype)
+    packed.sort()
+    packed &= 2**index_bits - 1
+    return packed.astype(np.int64)
 
 
-def _best_fit_decreasing(lengths: NDArray[np.int64], seq_len: int) -> list[int]:
-    """Assign pieces to rows of `seq_len` tokens by best-fit decreasing, and return their rows.
+def _best_fit_decreasing(lengths: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:
+    """Assign pieces to rows of `seq_len` tokens by best-fit decreasing, and return each one's row.
 
-    `lengths` may be in any order, and each must be from 1 to `seq_len`. The result has a row number
-    for each piece, from the longest piece to the shortest, and so is not ordered like `lengths`.
+    `lengths` must be in decreasing order, and each from 1 to `seq_len`. The loop takes one step for
+    all pieces of one length that go to rows with the same room, since it holds the GIL.
     """
-    rows_by_room: dict[int, list[int]] = {}
+    # Unlike lists, arrays are copied and handed to NumPy with no work for each element.
+    rows_by_room: dict[int, array[int]] = {}
     sorted_rooms: list[int] = []
-    assigned_rows: list[int] = []
+    assigned_rows = array("q")
     row_count = 0
-    distinct, counts = np.unique(lengths, return_counts=True)
-    for length, unplaced in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+    run_starts = np.flatnonzero(np.diff(lengths, prepend=0))
+    run_sizes = np.diff(run_starts, append=len(lengths))
+    for length, unplaced in zip(lengths[run_starts].tolist(), run_sizes.tolist(), strict=True):
         while unplaced:
             tightest = bisect_left(sorted_rooms, length)
             room = sorted_rooms[tightest] if tightest < len(sorted_rooms) else seq_len
             per_row = min(room // length, unplaced)
             rows_needed = unplaced // per_row
             if room == seq_len:
-                rows = list(range(row_count, row_count + rows_needed))
+                rows = array("q", range(row_count, row_count + rows_needed))
                 row_count += rows_needed
             else:
                 candidates = rows_by_room[room]
@@ -229,7 +317,9 @@ def _best_fit_decreasing(lengths: NDArray[np.int64], seq_len: int) -> list[int]:
             unplaced -= len(rows) * per_row
             room_left = room - length * per_row
             if room_left:
-                if room_left not in rows_by_room:
+                if room_left in rows_by_room:
+                    rows_by_room[room_left] += rows
+                else:
+                    rows_by_room[room_left] = rows
                     insort(sorted_rooms, room_left)
-                rows_by_room.setdefault(room_left, []).extend(rows)
-    return assigned_rows
+    return np.frombuffer(assigned_rows, np.int64)

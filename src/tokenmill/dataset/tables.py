@@ -111,6 +111,19 @@ def concatenate(tables: list[Table]) -> Table:
     return np.concatenate([table.view(np.uint8) for table in tables]).view(tables[0].dtype)
 
 
+def as_opaque(table: Table) -> Table:
+    """Return a view of a table in which each entry is a block of bytes, with no fields.
+
+    NumPy copies such entries faster than structured ones, and releases the GIL while it does.
+    """
+    return table.view((np.void, table.itemsize))
+
+
+def take(table: Table, indices: NDArray[np.integer[Any]]) -> Table:
+    """Return `table[indices]` as a new table, and let other threads run while it is copied."""
+    return as_opaque(table).take(indices).view(table.dtype)
+
+
 def read_chunks(path: Path, dtype: DTypeLike, size: int = CHUNK) -> Iterator[Table]:
     """Yield a table file's entries, at most `size` at a time, or all at once if `size` is -1.
 
@@ -119,6 +132,11 @@ def read_chunks(path: Path, dtype: DTypeLike, size: int = CHUNK) -> Iterator[Tab
     with path.open("rb") as file:
         while len(chunk := np.fromfile(file, dtype, size)):
             yield chunk
+
+
+def read_chunk(path: Path, dtype: np.dtype[Any], first: int) -> Table:
+    """Return up to `CHUNK` entries of a table's file, from the entry with the index `first` on."""
+    return np.fromfile(path, dtype, CHUNK, offset=first * dtype.itemsize)
 
 
 def document_batches(path: Path) -> Iterator[Table]:

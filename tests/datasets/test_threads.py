@@ -1,0 +1,73 @@
+"""The driver's passes over all documents give the same result in any number of threads."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from tokenmill.build.buckets import Buckets
+from tokenmill.core.thread_map import thread_map
+
+ENTRY = np.dtype([("key", "<u8"), ("key2", "<u8"), ("number", "<u8")])
+
+
+def test_thread_map_keeps_the_order_and_reads_only_a_little_ahead():
+    second_has_finished = threading.Event()
+    taken = []
+
+    def items():
+        for item in range(100):
+            taken.append(item)
+            yield item
+
+    def square(item):
+        if item == 0:
+            assert second_has_finished.wait(60)
+        second_has_finished.set()
+        return item**2
+
+    results = thread_map(square, items(), threads=2)
+    assert next(results) == 0
+    assert taken == [0, 1, 2]
+    assert list(results) == [item**2 for item in range(1, 100)]
+
+
+def test_thread_map_raises_the_error_and_leaves_no_thread():
+    before = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        list(thread_map(lambda item: 1 / item, [3, 2, 1, 0, 1], threads=3))
+    assert threading.active_count() == before
+
+
+@pytest.fixture(params=[1, 3])
+def filled(request, tmp_path, monkeypatch):
+    """Buckets, and their entries. Keys repeat, or differ only in their last bits or in `key2`."""
+    monkeypatch.setattr("tokenmill.build.buckets.BUCKET_ENTRIES", 50)
+    random = np.random.default_rng(0)
+    entries = np.zeros(1000, ENTRY)
+    entries["key"] = random.choice(random.integers(0, 2**64 - 4, 60, np.uint64), len(entries))
+    entries["key"][::3] = entries["key"][0]  # one bucket is far larger than expected
+    entries["key"] += random.integers(0, 3, len(entries), np.uint64)
+    entries["key2"] = random.random(len(entries)) < 0.02
+    entries["number"] = range(len(entries))
+    buckets = Buckets(tmp_path, len(entries), threads=request.param)
+    for chunk in np.array_split(entries, 37):
+        buckets.add(chunk)
+    return buckets, entries.tolist()
+
+
+def test_buckets_sort_stably(filled):
+    buckets, entries = filled
+    found = [entry for chunk in buckets.sorted() for entry in chunk.tolist()]
+    assert found == sorted(entries, key=lambda entry: entry[0])
+
+
+def test_buckets_find_the_first_entry_with_both_keys(filled):
+    buckets, entries = filled
+    first_by_keys = {}
+    for key, key2, number in entries:
+        first_by_keys.setdefault((key, key2), number)
+    found = []
+    for chunk, firsts in buckets.with_firsts():
+        found += zip(chunk["number"].tolist(), firsts["number"].tolist(), strict=True)
+    assert sorted(found) == [(number, first_by_keys[key, key2]) for key, key2, number in entries]
