@@ -9,6 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.tokenizer.cache import ConversionCache
+
 _NOT_LOOKED_UP = -1
 # `bytes.join` takes 80 bytes of working memory for each part, so long arrays are joined in slices.
 _IDS_JOINED_AT_ONCE = 2**14
@@ -23,7 +25,11 @@ class TokenByteTable:
     """
 
     def __init__(
-        self, id_to_bytes: Callable[[int], bytes], vocab_size: int, unk_id: int | None
+        self,
+        id_to_bytes: Callable[[int], bytes],
+        vocab_size: int,
+        unk_id: int | None,
+        cache: ConversionCache | None = None,
     ) -> None:
         """Make a table from token id to bytes, which looks up each id when it is first needed.
 
@@ -31,9 +37,11 @@ class TokenByteTable:
             id_to_bytes: Returns the bytes of one id.
             vocab_size: The largest id plus one.
             unk_id: The id of the unknown token, which counts as one character, or None.
+            cache: Where to keep the number of characters in each token, for later processes.
         """
         self._id_to_bytes = id_to_bytes
         self._unk_id = unk_id
+        self._cache = cache
         self._bytes = np.empty(vocab_size, object)
         self._byte_counts = np.full(vocab_size, _NOT_LOOKED_UP, np.int32)
 
@@ -57,6 +65,10 @@ class TokenByteTable:
         offsets[1:] = self._look_up(ids)
         return offsets.cumsum(out=offsets)
 
+    def character_counts(self, ids: NDArray[np.uint32]) -> NDArray[np.int32]:
+        """Return how many characters start in each token. The unknown token counts as one."""
+        return self._character_counts.take(ids)
+
     def character_ends(self, ids: NDArray[np.uint32], characters: int) -> NDArray[np.int64]:
         """Estimate the character offset at which each token ends in the text that gave `ids`.
 
@@ -67,12 +79,7 @@ class TokenByteTable:
             ids: All the ids of one text.
             characters: The length of that text.
         """
-        counts = self._character_counts.take(ids)
-        new = np.flatnonzero(counts == _NOT_LOOKED_UP)
-        if len(new):
-            self._count_characters(ids[new])
-            counts[new] = self._character_counts[ids[new]]
-        ends: NDArray[np.int64] = counts.astype(np.int64).cumsum()
+        ends: NDArray[np.int64] = self.character_counts(ids).astype(np.int64).cumsum()
         total = int(ends[-1]) if len(ends) else 0
         if total in (0, characters):
             return ends
@@ -96,16 +103,21 @@ class TokenByteTable:
 
     @cached_property
     def _character_counts(self) -> NDArray[np.int32]:
-        """How many characters start in each token, by id, or `_NOT_LOOKED_UP`."""
-        counts = np.full(len(self._bytes), _NOT_LOOKED_UP, np.int32)
+        """How many characters start in each token, by id.
+
+        Counting takes half a second for a large vocabulary, so the result is cached on disk.
+        """
+        entry = self._cache.entry("character-counts") if self._cache else None
+        cached = entry.read(bytes) if entry else None
+        if cached:
+            return np.frombuffer(cached, "<i4")
+
+        counts = np.empty(len(self._bytes), "<i4")
+        for token_id in range(len(counts)):
+            first_bytes = self._id_to_bytes(token_id).translate(None, _UTF8_CONTINUATION_BYTES)
+            counts[token_id] = len(first_bytes)
         if self._unk_id is not None:
             counts[self._unk_id] = 1
+        if entry:
+            entry.write(counts.tobytes())
         return counts
-
-    def _count_characters(self, ids: NDArray[np.uint32]) -> None:
-        """Store in `self._character_counts` how many UTF-8 characters start in each of `ids`."""
-        distinct_ids = np.array(list(set(ids.tolist())), np.uint32)
-        self._character_counts[distinct_ids] = [
-            len(content.translate(None, _UTF8_CONTINUATION_BYTES))
-            for content in self.bytes_of(distinct_ids)
-        ]

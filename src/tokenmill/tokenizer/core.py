@@ -243,7 +243,8 @@ class Tokenizer:
     @cached_property
     def byte_table(self) -> TokenByteTable:
         """The table from id to bytes, which also finds where tokens lie in their text."""
-        return TokenByteTable(self.file_kind.id_to_bytes, self.vocab_size, self.unk_id)
+        cache = ConversionCache(self.files.values())
+        return TokenByteTable(self.file_kind.id_to_bytes, self.vocab_size, self.unk_id, cache)
 
     @property
     def widths(self) -> TokenByteTable:
