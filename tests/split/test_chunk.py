@@ -2,6 +2,7 @@ import json
 import random
 from itertools import accumulate, pairwise
 from statistics import mean
+from unittest.mock import Mock
 
 import pytest
 import regex
@@ -27,7 +28,7 @@ texts = st.lists(runs | st.text(st.characters(codec="utf-8", max_codepoint=0x2FF
 
 
 def spans_of(tokenizer, text, max_tokens, **options):
-    return list(Splitter(tokenizer, max_tokens, **options).split([text])[0])
+    return Splitter(tokenizer, max_tokens, **options).split([text])[0]
 
 
 def pieces_of(tokenizer, text, max_tokens, **options):
@@ -69,6 +70,33 @@ def test_pieces_fit_and_rejoin(subject, name, parts, limit, reserve, overlap_sha
         assert "".join(text[start:end] for start, end, _ in spans) == text
     if all(len(tokenizer.encode(text, parse_special=p)) + added <= limit for p in (False, True)):
         assert len(spans) == 1
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("overlap", [0, 10])
+def test_texts_in_one_batch_get_the_pieces_that_they_get_alone(subject, name, overlap):
+    tokenizer, _ = subject(name)
+    rng = random.Random(0)
+    batch = ["".join(rng.choices(FRAGMENTS, k=rng.randrange(1, 150))) for _ in range(20)]
+    alone = [spans_of(tokenizer, text, 40, overlap=overlap) for text in batch]
+    assert Splitter(tokenizer, 40, overlap=overlap).split(batch) == alone
+
+
+def test_texts_in_one_batch_share_their_calls_to_the_tokenizer(subject, monkeypatch):
+    tokenizer, _ = subject("byte-level")
+    encode_batch = Mock(wraps=tokenizer.encode_batch)
+    monkeypatch.setattr(tokenizer, "encode_batch", encode_batch)
+    spans_of_texts = Splitter(tokenizer, 50).split([prose(500, seed) for seed in range(30)])
+    assert encode_batch.call_count < sum(map(len, spans_of_texts)) / 5
+
+
+def test_a_limit_too_small_is_blamed_on_the_first_text_that_it_fails(subject):
+    tokenizer, _ = subject("byte-level")
+    # The last text's search fails many rounds before that of the middle one.
+    batch = ["the mill", prose(30) + "🦉", "🐈"]
+    with pytest.raises(LimitTooSmallError, match="🦉") as raised:
+        Splitter(tokenizer, 3).split(batch)
+    assert raised.value.text_index == 1
 
 
 def test_rare_characters_rejoin_at_a_limit_of_five(subject):

@@ -22,6 +22,7 @@ All three read records through `tokenmill.sources`, and run on `build.sharded_ru
     split           the public functions
     split_shard     what a worker does: cut a shard's records, and write their lines
     chunk           find the pieces of one text
+    lockstep        batch the tokenizer calls that `chunk` makes for different texts
     boundaries      find a natural place for a cut
     pieces          write a record or its pieces as JSON
     split_summary   the result, and how it is printed

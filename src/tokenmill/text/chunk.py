@@ -6,10 +6,13 @@ For each piece:
 2. Estimate from the window's tokens where the limit falls, and cut at the best boundary near there.
 3. Encode the piece on its own. Only that count decides whether it fits, because tokens change at a
    cut. If it does not fit, search for the longest piece by counting alone.
+
+Every function here that returns a `Search` is a generator, in which `ids = yield text` encodes a
+text. That lets the searches in different texts share their calls to the tokenizer: see `lockstep`.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,7 +21,8 @@ from numpy.typing import NDArray
 
 from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.text.boundaries import best_cut, first_word_start
-from tokenmill.tokenizer import Tokenizer
+from tokenmill.text.lockstep import Search, run_in_lockstep
+from tokenmill.tokenizer import Encoded, Tokenizer
 from tokenmill.tokenizer.literal_patterns import any_of
 
 # A text with more characters than this for each token of the limit is unlikely to fit, and is
@@ -36,7 +40,13 @@ class Span(NamedTuple):
 
 
 class LimitTooSmallError(TokenmillError):
-    """One character alone encodes to more tokens than a piece may have."""
+    """One character alone encodes to more tokens than a piece may have.
+
+    Attributes:
+        text_index: Which of the texts given to `Splitter.split` has that character.
+    """
+
+    text_index = 0
 
 
 class _Window(NamedTuple):
@@ -114,63 +124,88 @@ class Splitter:
         # The cut before a text's last piece moves earlier if that piece would have fewer tokens.
         self._shortest_last_piece = max(new_tokens // 10, min(new_tokens // 4, 16))
 
-    def split(self, texts: Sequence[str]) -> list[Iterator[Span]]:
-        """Return, for each text, a lazy iterator over its pieces. No text may be empty.
+    def split(self, texts: Sequence[str]) -> list[list[Span]]:
+        """Return the pieces of each text. No text may be empty. Many texts at once are faster.
 
         A piece is `(start, end, tokens)`: its character offsets, and its number of tokens including
-        the special ones that the tokenizer adds. An iterator raises `LimitTooSmallError` at a
-        character that alone exceeds the limit.
+        the special ones that the tokenizer adds.
+
+        Raises:
+            LimitTooSmallError: One character alone exceeds the limit. The error is about the first
+                of the `texts` that has such a character.
         """
         longest_likely_to_fit = _MOST_LIKELY_CHARACTERS_PER_TOKEN * self._room
         short = [index for index, text in enumerate(texts) if len(text) <= longest_likely_to_fit]
-        encoded = self._tokenizer.encode_batch(
-            [texts[index] for index in short], parse_special=self._parse_special
-        )
+        encoded = self._encode_batch([texts[index] for index in short])
         ids_by_index = {index: encoded.of(number) for number, index in enumerate(short)}
-        return [self._spans(text, ids_by_index.get(index)) for index, text in enumerate(texts)]
 
-    def _encode(self, text: str) -> NDArray[np.uint32]:
-        return self._tokenizer.encode_batch([text], parse_special=self._parse_special).ids
+        searches = [
+            self._spans_or_error(text, ids_by_index.get(index)) for index, text in enumerate(texts)
+        ]
+        pieces_of_texts = []
+        for index, result in enumerate(run_in_lockstep(searches, self._encode_batch)):
+            if isinstance(result, LimitTooSmallError):
+                result.text_index = index
+                raise result
+            pieces_of_texts.append(result)
+        return pieces_of_texts
 
-    def _count(self, text: str, known_count: int | None = None) -> int:
-        """Return the number of tokens in `text`. Pass `known_count` if it is already encoded.
+    def _encode_batch(self, texts: list[str]) -> Encoded:
+        return self._tokenizer.encode_batch(texts, parse_special=self._parse_special)
 
-        Other programs parse special tokens by default. So for a text that spells one, this is the
-        greater of its counts with and without parsing.
+    def _count(self, text: str) -> Search[int]:
+        """Return the number of tokens in `text`, which is at least `_count_if_parsed(text)`."""
+        ids = yield text
+        return max(len(ids), self._count_if_parsed(text))
+
+    def _count_if_parsed(self, text: str) -> int:
+        """Return the number of tokens in `text` if the special tokens that it spells are parsed.
+
+        Other programs parse them by default, so a piece must fit either way. Returns 0 if the text
+        spells no special token, or if the splitter parses them anyway.
         """
-        count = len(self._encode(text)) if known_count is None else known_count
         if self._special_tokens and self._special_tokens.search(text):
-            return max(count, len(self._tokenizer.encode_batch([text], parse_special=True).ids))
-        return count
+            return len(self._tokenizer.encode_batch([text], parse_special=True).ids)
+        return 0
 
-    def _spans(self, text: str, all_ids: NDArray[np.uint32] | None) -> Iterator[Span]:
-        """Yield the pieces of the non-empty `text` in order, each as `(start, end, tokens)`.
+    def _spans_or_error(
+        self, text: str, all_ids: NDArray[np.uint32] | None
+    ) -> Search[list[Span] | LimitTooSmallError]:
+        """Return the result of `_spans`, or its error, so that the other texts' searches go on."""
+        try:
+            return (yield from self._spans(text, all_ids))
+        except LimitTooSmallError as error:
+            return error
+
+    def _spans(self, text: str, all_ids: NDArray[np.uint32] | None) -> Search[list[Span]]:
+        """Return the pieces of the non-empty `text` in order, each as `(start, end, tokens)`.
 
         The offsets are in characters, and `tokens` includes the special ones that the tokenizer
         adds. `all_ids` are the whole text's ids without those, or None if it has not been encoded.
         Raises `LimitTooSmallError` at a character that alone exceeds the limit.
         """
         if all_ids is None:
-            window = self._window_at(text, 0, _USUAL_CHARACTERS_PER_TOKEN)
+            window = yield from self._window_at(text, 0, _USUAL_CHARACTERS_PER_TOKEN)
         else:
             window = _Window(0, len(text), all_ids)
+        spans = []
         covered = 0
         while True:
-            end, count = self._piece(text, window, covered)
+            end, count = yield from self._piece(text, window, covered)
             has_new_text = end > covered
             if has_new_text:
-                yield Span(window.start, end, count + self.added)
+                spans.append(Span(window.start, end, count + self.added))
             if end == len(text):
-                return
+                return spans
             # Where the overlap left no room for new text, the piece is tried again without it.
             next_start = end
             if self._overlap and has_new_text:
-                next_start = self._overlap_start(text, window.start, end, count)
+                next_start = yield from self._overlap_start(text, window.start, end, count)
             covered = end
             characters_per_token = (window.end - window.start) / max(len(window.ids), 1)
-            window = self._window_at(text, next_start, characters_per_token)
+            window = yield from self._window_at(text, next_start, characters_per_token)
 
-    def _window_at(self, text: str, start: int, characters_per_token: float) -> _Window:
+    def _window_at(self, text: str, start: int, characters_per_token: float) -> Search[_Window]:
         """Encode `text` from the character `start` on, a little further than one piece can reach.
 
         Returns `(start, end, ids)` for the slice that was encoded, which stops early at the end of
@@ -181,12 +216,12 @@ class Splitter:
         while True:
             size = max(int(1.15 * wanted_tokens * characters_per_token), size + size // 2 + 1)
             end = min(start + size, len(text))
-            ids = self._encode(text[start:end])
+            ids = yield text[start:end]
             if end == len(text) or len(ids) >= wanted_tokens:
                 return _Window(start, end, ids)
             characters_per_token = min(size / max(len(ids), 1), 8 * characters_per_token)
 
-    def _piece(self, text: str, window: _Window, covered: int) -> tuple[int, int]:
+    def _piece(self, text: str, window: _Window, covered: int) -> Search[tuple[int, int]]:
         """Return the end and the token count of the piece that begins where `window` does.
 
         `window` is a slice of `text` with its ids, from `_window_at`. The end is a character
@@ -198,7 +233,7 @@ class Splitter:
         window_tokens = len(ids)
         target = self._room
         if window_end == len(text):
-            window_tokens = self._count(text[start:], window_tokens)
+            window_tokens = max(window_tokens, self._count_if_parsed(text[start:]))
             if window_tokens <= self._room:
                 return window_end, window_tokens
             target = min(target, window_tokens - self._shortest_last_piece)
@@ -213,14 +248,14 @@ class Splitter:
             earliest = max(earliest, covered + 1)
             if earliest <= latest < window_end:
                 end = best_cut(text, start, earliest, latest)
-                count = self._count(text[start:end])
+                count = yield from self._count(text[start:end])
                 if end > covered and target - self._slack <= count <= target:
                     return end, count
-        return self._search(text, window, covered, window_tokens, target)
+        return (yield from self._piece_by_counting(text, window, covered, window_tokens, target))
 
-    def _search(
+    def _piece_by_counting(
         self, text: str, window: _Window, covered: int, window_tokens: int, target: int
-    ) -> tuple[int, int]:
+    ) -> Search[tuple[int, int]]:
         """Find where the piece that starts at `window.start` ends, by encoding trial slices.
 
         Returns its end as a character offset, and its token count without added special tokens.
@@ -229,7 +264,7 @@ class Splitter:
         no room for new text. Raises `LimitTooSmallError` if not even the first character fits.
         """
         start = window.start
-        size = _longest_within(
+        size = yield from _longest_within(
             lambda length: self._count(text[start : start + length]),
             window.end - start,
             window_tokens,
@@ -241,38 +276,44 @@ class Splitter:
             end = best_cut(text, start, max(earliest, covered + 1), latest)
             if end <= covered:
                 break
-            count = self._count(text[start:end])
+            count = yield from self._count(text[start:end])
             if count <= self._room:
                 return end, count
             latest = end - 1
         if start < covered:
             return covered, 0
-        needed = self._max_tokens - self._room + self._count(text[start])
+        character_tokens = yield from self._count(text[start])
+        needed = self._max_tokens - self._room + character_tokens
         raise LimitTooSmallError(
             f"--max-tokens {self._max_tokens} is too small for the one character {text[start]!r} "
             f"(U+{ord(text[start]):04X}) at position {start:,}. Raise it to {needed} or more."
         )
 
-    def _overlap_start(self, text: str, start: int, end: int, count: int) -> int:
+    def _overlap_start(self, text: str, start: int, end: int, count: int) -> Search[int]:
         """Return where the piece after `text[start:end]`, which has `count` tokens, is to begin.
 
         That is at most `overlap` tokens before `end`, and at the start of a word if one is near. It
         is a character offset, which is `end` itself if nothing fits in the overlap.
         """
-        size = _longest_within(
+        size = yield from _longest_within(
             lambda length: self._count(text[end - length : end]), end - start, count, self._overlap
         )
         earliest = end - size
         while earliest < end:
             halfway = end - 1 - (end - earliest) // 2
             next_start = first_word_start(text, start, earliest, halfway)
-            if next_start < end and self._count(text[next_start:end]) <= self._overlap:
+            if next_start >= end:
+                break
+            shared_tokens = yield from self._count(text[next_start:end])
+            if shared_tokens <= self._overlap:
                 return next_start
             earliest = next_start + 1
         return end
 
 
-def _longest_within(count: Callable[[int], int], size: int, total: int, target: int) -> int:
+def _longest_within(
+    count: Callable[[int], Search[int]], size: int, total: int, target: int
+) -> Search[int]:
     """Search for the greatest length below `size` whose `count` is at most `target`.
 
     `count` gives the tokens in a slice of that many characters, and `total` is `count(size)`, which
@@ -289,7 +330,7 @@ def _longest_within(count: Callable[[int], int], size: int, total: int, target: 
     while high - low > 1 and low_count <= target - target // 100:
         share = (target + 0.5 - low_count) / (high_count - low_count) if interpolate else 0.5
         middle = min(max(low + int(share * (high - low)), low + 1), high - 1)
-        middle_count = count(middle)
+        middle_count = yield from count(middle)
         if middle_count <= target:
             low, low_count = middle, middle_count
         else:

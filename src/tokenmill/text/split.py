@@ -76,7 +76,7 @@ def split_text(
     if not text:
         return []
     [spans] = splitter.split([text])
-    return list(spans)
+    return spans
 
 
 @with_shared_help

@@ -2,10 +2,9 @@
 
 import gzip
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -94,15 +93,12 @@ class SplitShard(OptionGroup, frozen=True, kw_only=True):
             for batch in reader.batches():
                 usable = self._usable_records(batch, reader)
                 fields.update(field for _, field in usable)
-                texts = [record.fields[field] for record, field in usable]
-                for (record, field), spans in zip(usable, splitter.split(texts), strict=True):
+                spans_of_records = _split_records(usable, splitter, reader)
+                for (record, field), spans in zip(usable, spans_of_records, strict=True):
                     try:
                         _write_record(record, field, spans, splitter.added, output.write, counters)
                     except RecordError as error:
                         reader.reject(record, error)
-                    except LimitTooSmallError as error:
-                        name = reader.files[record.file].name
-                        raise FatalRecord(Rejection(name, record.line, str(error))) from None
         return SplitShardResult(counters, dict(fields))
 
     def _usable_records(self, batch: list[Record], reader: ShardReader) -> list[tuple[Record, str]]:
@@ -138,10 +134,25 @@ def _is_next_section(previous: Record, section: Record, field: str) -> bool:
     return previous.unfinished and previous.fields[field].endswith(section.context)
 
 
+def _split_records(
+    records: list[tuple[Record, str]], splitter: Splitter, reader: ShardReader
+) -> list[list[Span]]:
+    """Return the pieces of each `(record, name of its text's field)` that came from `reader`.
+
+    Raises `FatalRecord`, with the file and line, if one character alone does not fit the limit.
+    """
+    try:
+        return splitter.split([record.fields[field] for record, field in records])
+    except LimitTooSmallError as error:
+        record, _ = records[error.text_index]
+        file_name = reader.files[record.file].name
+        raise FatalRecord(Rejection(file_name, record.line, str(error))) from None
+
+
 def _write_record(
     record: Record,
     field: str,
-    spans: Iterator[Span],
+    spans: list[Span],
     added_tokens: int,
     write: Callable[[bytes], object],
     counters: SplitCounters,
@@ -157,23 +168,20 @@ def _write_record(
         write: Takes each line.
         counters: The counters to add to.
     """
-    text_length = len(record.fields[field])
-    first = next(spans)
-    if first.end == text_length:
-        if first.tokens == added_tokens:
+    tokens = sum(span.tokens for span in spans)
+    if len(spans) == 1:
+        if tokens == added_tokens:
             raise no_tokens_error()
         write(whole_line(record))
         counters.unchanged += 1
-        counters.tokens += first.tokens
-        return
-    piece_line = piece_line_maker(record, field)
-    counters.divided += 1
-    for number, (start, end, tokens) in enumerate(chain([first], spans)):
-        write(piece_line(number, start, end))
-        counters.pieces += 1
-        counters.tokens += tokens
-        if end < text_length:
-            counters.tokens_before_last += tokens
+    else:
+        piece_line = piece_line_maker(record, field)
+        for number, span in enumerate(spans):
+            write(piece_line(number, span.start, span.end))
+        counters.divided += 1
+        counters.pieces += len(spans)
+        counters.tokens_before_last += tokens - spans[-1].tokens
+    counters.tokens += tokens
 
 
 def _compressing(file: Any, compression: str) -> AbstractContextManager[Any]:
