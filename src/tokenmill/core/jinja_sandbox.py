@@ -9,10 +9,12 @@ Every use of a private part of Jinja is in this file.
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
@@ -31,7 +33,12 @@ _SAFE_LOOP_ATTRIBUTES = frozenset(
 _SAFE_STR_METHODS = frozenset(
     ("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace", "lower", "upper")
 )
+_SAFE_DICT_METHODS = frozenset(("get", "items", "keys", "values"))
 _JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
+
+# `json.dumps` would make a new encoder for each call. A template cannot make a list or a dict hold
+# itself, so there are no cycles to check for.
+_encode_default_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class _GenerationTag(Extension):
@@ -63,7 +70,33 @@ class TemplateNamespace(Namespace):
 
 
 class _InliningCodeGenerator(CodeGenerator):
-    """Compiles `message.role` to a plain dict look-up, because Jinja's calls are slow."""
+    """Compiles a template's commonest operations to plain Python, because Jinja's calls are slow.
+
+    They are look-ups such as `message.role`, `loop.first` and `ns.found`, and calls such as
+    `content.strip()`. Each becomes `(shortcut if type(value) is T else checked)`, where the sandbox
+    always allows the shortcut on the exact type T. The template's syntax only suggests which T to
+    test for, so a misleading name costs time and bypasses no check.
+    """
+
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        self._namespace_variables = _variables_set_to_namespaces(node)
+        super().visit_Template(node, frame)
+
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        """Write the Python code for a call, with a shortcut for a safe method of a str or a dict.
+
+        The arguments are written twice, so only a call whose arguments are constants gets one.
+        """
+        method = node.node
+        is_simple_call = not forward_caller and _has_only_constant_arguments(node)
+        if is_simple_call and isinstance(method, nodes.Getattr):
+            if method.attr in _SAFE_STR_METHODS:
+                self._emit_method_call(method, node.args, frame, owner_type="str")
+                return
+            if method.attr in _SAFE_DICT_METHODS:
+                self._emit_method_call(method, node.args, frame, owner_type="dict")
+                return
+        super().visit_Call(node, frame, forward_caller=forward_caller)
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         self._emit_lookup(node, node.attr, frame, super().visit_Getattr)
@@ -77,8 +110,8 @@ class _InliningCodeGenerator(CodeGenerator):
     ) -> None:
         """Write the Python code for a template's `variable.key` or `variable["key"]`.
 
-        The code reads `key` directly if the variable is a dict that has it. Every other look-up
-        goes through the sandbox's checks.
+        The code reads `key` directly from a dict or a namespace that has it, and from a loop if it
+        is one of the usual attributes. Every other look-up goes through the sandbox's checks.
 
         Args:
             node: Jinja's `Getattr` or `Getitem` node.
@@ -91,10 +124,62 @@ class _InliningCodeGenerator(CodeGenerator):
         if not is_on_a_variable or type(key) is not str or key in _DICT_ATTRIBUTES:
             emit_default(node, frame)
             return
-        name = frame.symbols.ref(node.node.name)
-        self.write(f"({name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        variable = node.node.name
+        name = frame.symbols.ref(variable)
+        if variable == "loop" and key in _SAFE_LOOP_ATTRIBUTES:
+            shortcut = f"{name}.{key}"
+            condition = f"type({name}) is LoopContext"
+        elif variable in self._namespace_variables:
+            shortcut = f"{name}.__dict__[{key!r}]"
+            condition = f"type({name}) is environment.namespace_type and {key!r} in {name}.__dict__"
+        else:
+            shortcut = f"{name}[{key!r}]"
+            condition = f"type({name}) is dict and {key!r} in {name}"
+        self.write(f"({shortcut} if {condition} else ")
         emit_default(node, frame)
         self.write(")")
+
+    def _emit_method_call(
+        self, method: nodes.Getattr, arguments: list[nodes.Expr], frame: Frame, *, owner_type: str
+    ) -> None:
+        """Write the Python code for a template's `owner.method(arguments)`, in the scope `frame`.
+
+        `owner_type` names the built-in type on which that method is always safe. The code evaluates
+        the owner once, and calls the method directly if the owner has exactly that type. Otherwise
+        the look-up and the call go through the sandbox's checks.
+        """
+
+        def emit_arguments() -> None:
+            for argument in arguments:
+                self.visit(argument, frame)
+                self.write(", ")
+
+        owner = self.temporary_identifier()
+        self.write(f"({owner}.{method.attr}(")
+        emit_arguments()
+        self.write(f") if type({owner} := ")
+        self.visit(method.node, frame)
+        self.write(f") is {owner_type} else ")
+        self.write(f"environment.call(context, environment.getattr({owner}, {method.attr!r}), ")
+        emit_arguments()
+        self.write("))")
+
+
+def _variables_set_to_namespaces(template: nodes.Template) -> set[str]:
+    """Return each name for which a parsed template has `{% set name = namespace(...) %}`."""
+    names = set()
+    for assignment in template.find_all(nodes.Assign):
+        match assignment.target, assignment.node:
+            case nodes.Name(name=name), nodes.Call(node=nodes.Name(name="namespace")):
+                names.add(name)
+    return names
+
+
+def _has_only_constant_arguments(call: nodes.Call) -> bool:
+    """Return True if all the arguments of a parsed call, if any, are positional literals."""
+    if call.kwargs or call.dyn_args or call.dyn_kwargs:
+        return False
+    return all(isinstance(argument, nodes.Const) for argument in call.args)
 
 
 class TemplateSandbox(ImmutableSandboxedEnvironment):
@@ -188,12 +273,15 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
 
 
 class ChatSandbox(TemplateSandbox):
-    """The sandbox for chat templates, which also inlines look-ups in dicts.
+    """The sandbox for chat templates, which also inlines the commonest look-ups and method calls.
 
-    Those bypass `getattr` and `getitem`, so a class that overrides them must not derive from this.
+    Those bypass `getattr`, `getitem` and `call`, so a class that overrides one of these must not
+    derive from this.
     """
 
     code_generator_class = _InliningCodeGenerator
+    # The generated code reads this, since it cannot import the class.
+    namespace_type = TemplateNamespace
 
 
 def without_jinja_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -221,6 +309,14 @@ def _to_json(
 
     Unlike Jinja's own filter, it neither escapes HTML characters nor sorts keys by default.
     """
+    if not ensure_ascii and not sort_keys and separators is None:
+        if indent is None:
+            return _encode_default_json(value)
+        if type(indent) is int and indent > 0:
+            # `json` is slow to indent. msgspec changes only the white space of a JSON text, and
+            # refuses what is not strictly JSON, such as NaN.
+            with suppress(ValueError):
+                return msgspec.json.format(_encode_default_json(value), indent=indent)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -7,7 +7,6 @@ import ast
 import json
 import re
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -30,15 +29,18 @@ def parse_json_cell(text: str, *, strict: bool = False) -> Any:
     """Return the value that `text` spells as JSON.
 
     Args:
-        strict: Parse with msgspec, which refuses `NaN`, `Infinity`, numbers out of its range and
-            lone surrogates. Otherwise Python's `json` parses the text, and accepts those.
+        strict: Refuse `NaN`, `Infinity`, numbers out of range and lone surrogates, as msgspec does.
+            Otherwise they are accepted, as by Python's `json`.
 
     Raises:
         ValueError: The text is not JSON.
         RecursionError: The value is nested too deeply.
     """
-    if strict:
-        return msgspec.json.decode(text)
+    try:
+        return msgspec.json.decode(text)  # about three times as fast as `json`
+    except ValueError:
+        if strict:
+            raise
     return json.loads(text)
 
 
@@ -52,8 +54,14 @@ def parse_json_or_pandas_cell(text: str) -> Any:
     Raises:
         ValueError: The text is neither, or is nested too deeply.
     """
-    with suppress(ValueError, RecursionError):
+    try:
         return parse_json_cell(text)
+    except (ValueError, RecursionError):
+        return _parse_pandas_cell(text)
+
+
+def _parse_pandas_cell(text: str) -> Any:
+    """Return the value of a Python or NumPy `repr`, in JSON's types, or raise ValueError."""
     literal = _NUMPY_SYNTAX.sub(_as_python_syntax, text.strip())
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes
