@@ -198,20 +198,21 @@ class ChatEncoder(SampleEncoder):
         one for each turn or assembly listing. `reject` is called with the record and its
         RecordError.
         """
+        # Finishing one step for all the records before the next keeps its code in the CPU's caches.
+        read_records = []
+        for record in records:
+            try:
+                read_records.append(self._read(record, fields))
+            except RecordError as error:
+                reject(record, error)
+
         per_turn = self._options.per_turn
         longest_likely_to_fit = _FEWEST_CHARACTERS_PER_TOKEN * self._options.seq_len
-        hashed_records = []
         # The samples that are not encoded yet, and the record of each.
         pending: list[Sample] = []
         owners: list[HashedRecord] = []
         pending_characters = 0
-        for record in records:
-            try:
-                examples, hashed = self._read(record, fields)
-            except RecordError as error:
-                reject(record, error)
-                continue
-            hashed_records.append(hashed)
+        for examples, hashed in read_records:
             # The example of each sample to make, and the turn at which it ends, if any.
             planned: list[tuple[Example, int | None]]
             if isinstance(examples, list):
@@ -247,7 +248,7 @@ class ChatEncoder(SampleEncoder):
                         break
         if pending:
             yield self._encode_samples(pending, owners, counters)
-        for hashed in hashed_records:
+        for _, hashed in read_records:
             if hashed.error is not None:
                 self._report_failure(hashed, hashed.error, reject, counters)
 

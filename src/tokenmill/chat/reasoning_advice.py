@@ -88,7 +88,7 @@ def _probe(tokenizer: Tokenizer, options: ChatOptions, messages: list[Message]) 
     chat cannot be rendered or masked.
     """
     last = len(messages) - 1
-    maker = SampleMaker(tokenizer, options)
+    maker = SampleMaker(tokenizer, options, use_fast_paths=False)
     try:
         return maker.sample(Chat(messages, [last], None), None if options.paired else last)
     except RecordError:

@@ -92,8 +92,14 @@ class SampleMaker:
         eos_id: The id that ends a completion, or None if there is no EOS token.
     """
 
-    def __init__(self, tokenizer: Tokenizer, options: SampleOptions) -> None:
-        """Compile the chat templates. Raises TokenmillError if one, or a variable, is invalid."""
+    def __init__(
+        self, tokenizer: Tokenizer, options: SampleOptions, *, use_fast_paths: bool = True
+    ) -> None:
+        """Compile the chat templates. Raises TokenmillError if one, or a variable, is invalid.
+
+        The fast paths give the same samples as the general method, but first have to study the
+        template. To make only a few samples, it is quicker to turn `use_fast_paths` off.
+        """
         self._tokenizer = tokenizer
         self._options = options
         self._eos = options.eos or tokenizer.role_token("eos")
@@ -119,7 +125,8 @@ class SampleMaker:
         self._completion_guard = ControlTokenGuard(tokenizer, special_tokens)
         self._chat_guard = ControlTokenGuard(tokenizer, special_tokens | turn_markers)
 
-        self._uses_fast_paths = options.train_on != "all" and tokenizer.engine == "auto"
+        fast_paths_apply = options.train_on != "all" and tokenizer.engine == "auto"
+        self._uses_fast_paths = use_fast_paths and fast_paths_apply
         self._layouts = self._make_layout_cache(self._finders)
         make_turn_cache = partial(TurnCache, guard=self._chat_guard)
         self._turn_cache_for = lru_cache(_CACHED_VARIABLE_SETS)(make_turn_cache)
@@ -359,7 +366,7 @@ class SampleMaker:
         copy has them in that form. Raises RecordError if they must be parsed and are not JSON.
         """
         # Arguments are parsed first, since JSON text can spell a token with \u escapes.
-        messages = [template.with_arguments_converted(message) for message in chat.messages]
+        messages = template.with_arguments_converted(chat.messages)
         original = [messages, chat.tools]
         if not self._chat_guard.may_be_in(original):
             return None

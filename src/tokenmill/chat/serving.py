@@ -71,7 +71,8 @@ def _ids_after_answer(tokenizer: Tokenizer, options: SampleOptions, turn: int) -
     `turn` is the index of an assistant message in `PROBE_CHAT`. Raises TokenmillError if that chat
     cannot be rendered or masked.
     """
-    sample = SampleMaker(tokenizer, options).sample(Chat(PROBE_CHAT, [turn], tools=None))
+    maker = SampleMaker(tokenizer, options, use_fast_paths=False)
+    sample = maker.sample(Chat(PROBE_CHAT, [turn], tools=None))
     masked = Masker(tokenizer, eos_id=None).mask([sample])
     trained_ids = masked.ids[masked.mask]
     trained_bytes = tokenizer.byte_table.joined_bytes(trained_ids)

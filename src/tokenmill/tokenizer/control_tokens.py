@@ -71,7 +71,8 @@ class ControlTokenGuard:
         self.triggers = [*tokens, _PLACEHOLDER_START]
         self.search = any_of(self.triggers).search
         quoted_triggers = (msgspec.json.encode(trigger).decode() for trigger in self.triggers)
-        self._search_in_json = any_of(quoted[1:-1] for quoted in quoted_triggers).search
+        json_pattern = any_of(quoted[1:-1] for quoted in quoted_triggers).pattern
+        self._search_in_json = re.compile(json_pattern.encode()).search
 
         # For `is_forged`. Any character may become the unknown token, so that one is not counted.
         counted_ids = {}
@@ -90,7 +91,7 @@ class ControlTokenGuard:
         value that cannot be serialized gives True.
         """
         try:
-            return bool(self._search_in_json(msgspec.json.encode(value).decode()))
+            return bool(self._search_in_json(msgspec.json.encode(value)))
         except (TypeError, ValueError, RecursionError):
             return True
 

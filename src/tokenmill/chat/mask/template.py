@@ -42,6 +42,10 @@ class _CallStyle(NamedTuple):
     arguments: Literal["object", "text", "as given"] = "as given"
 
 
+# Any style suits a message without calls. Finding the template's own takes several renderings.
+_STYLE_WITHOUT_CALLS = _CallStyle()
+
+
 class ChatTemplate:
     """A Jinja chat template, which renders like transformers' `apply_chat_template`.
 
@@ -82,16 +86,11 @@ class ChatTemplate:
     ) -> str:
         """Return a conversation's text, or raise a RecordError if the template raises anything.
 
-        The template gets copies of the messages in the form that it expects: a `developer` role may
-        become `system`, and tool arguments may be converted to or from JSON text. Arguments that
-        must be parsed and are not JSON also raise a RecordError.
+        The template gets the messages in the form that it expects: a `developer` role may become
+        `system`, and tool arguments may be converted to or from JSON text. Arguments that must be
+        parsed and are not JSON also raise a RecordError. `messages` is not changed.
         """
-        # Most messages have only a role and a content, and need no adapted copy.
-        for message in messages:
-            if len(message) > 2 or message["role"] == "developer" or self._needs_typed_parts:
-                messages = self.adapt(messages)
-                break
-        return self._render_adapted(messages, tools, add_generation_prompt)
+        return self._render_adapted(self.adapt(messages), tools, add_generation_prompt)
 
     def searched_strings(self, messages: list[Message]) -> set[str] | None:
         """Return the strings that the template searches messages for, such as `</think>`.
@@ -128,30 +127,38 @@ class ChatTemplate:
         return self._call_style.arguments == "text"
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """Return copies of `messages` with the roles, keys and content that the template expects.
+        """Return `messages` with the roles, keys and content that the template expects.
 
         `developer` may become `system`, `reasoning_content` is repeated as `thinking` and
         `reasoning`, content may become a list of typed parts, and tool arguments may be converted
         to or from JSON text. An empty `content` may be removed. Raises RecordError if arguments to
         be parsed are not JSON.
+
+        The result is a new list. A message is copied if it needs a change, and is otherwise shared.
         """
-        return [
-            self._adapt_message(
-                message, self._call_style if "tool_calls" in message else _CallStyle()
-            )
-            for message in messages
-        ]
+        adapted = []
+        for message in messages:
+            if "tool_calls" in message:
+                adapted.append(self._adapt_message(message, self._call_style))
+            elif len(message) > 2 or message["role"] == "developer" or self._needs_typed_parts:
+                adapted.append(self._adapt_message(message, _STYLE_WITHOUT_CALLS))
+            else:
+                adapted.append(message)
+        return adapted
 
-    def with_arguments_converted(self, message: Message) -> Message:
-        """Return `message` with its calls' arguments in the template's form: objects or JSON text.
+    def with_arguments_converted(self, messages: list[Message]) -> list[Message]:
+        """Return `messages` with their calls' arguments in the template's form: objects or text.
 
-        If the template renders both forms alike, the arguments stay as given. The original is not
+        If the template renders both forms alike, the arguments stay as given. The originals are not
         changed. Raises RecordError if arguments to be parsed are not JSON.
         """
-        if "tool_calls" not in message:
-            return message
-        calls = [_convert_arguments(call, self._call_style) for call in message["tool_calls"]]
-        return {**message, "tool_calls": calls}
+        converted = list(messages)
+        for index, message in enumerate(messages):
+            if "tool_calls" in message and self._call_style.arguments != "as given":
+                style = self._call_style
+                calls = [_convert_arguments(call, style) for call in message["tool_calls"]]
+                converted[index] = {**message, "tool_calls": calls}
+        return converted
 
     @cached_property
     def _watched_renderer(self) -> tuple[TemplateWatcher, Callable[..., str]]:
@@ -268,10 +275,11 @@ class ChatTemplate:
 
 
 def _convert_arguments(call: dict[str, Any], style: _CallStyle) -> dict[str, Any]:
-    """Return a copy of an OpenAI-style tool call, with its arguments as `style.arguments` says.
+    """Return an OpenAI-style tool call with its arguments as `style.arguments` says.
 
     `text` serializes them as JSON, `object` parses them if they are a string, and `as given` leaves
-    them alone. Raises RecordError if they must be parsed and are not JSON.
+    them alone. The result is a copy if they change, and otherwise `call` itself. Raises RecordError
+    if they must be parsed and are not JSON.
     """
     arguments = call["function"]["arguments"]
     if style.arguments == "text" and not isinstance(arguments, str):
@@ -281,6 +289,8 @@ def _convert_arguments(call: dict[str, Any], style: _CallStyle) -> dict[str, Any
             arguments = json.loads(arguments)
         except (ValueError, RecursionError) as error:
             raise RecordError("malformed tool call", f"arguments are not JSON: {error}") from None
+    else:
+        return call
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

@@ -28,6 +28,8 @@ _CONFLICTING_FLAGS = f"{MESSAGE_PREFIX}(loss flags that differ in one turn)"
 # The keys of an item that holds a question and its answer, instead of one message.
 _QUESTION_KEYS = ("human", "user", *QUESTION_FIELDS)
 _ANSWER_KEYS = ("assistant", "gpt", "bot", *ANSWER_FIELDS)
+# The keys of a message that has only a text and its speaker's name.
+_KEYS_OF_NAMED_TEXT = frozenset(("role", "content", "name"))
 
 
 class ConversationBuilder:
@@ -92,7 +94,7 @@ class ConversationBuilder:
             if message["role"] != "assistant" or index < first or index in self.untrained:
                 continue
             # Besides calls and reasoning, the template may show a key that only it knows.
-            has_other_keys = len(message) > 2 and message.keys() != {"role", "content", "name"}
+            has_other_keys = len(message) > 2 and message.keys() != _KEYS_OF_NAMED_TEXT
             if not has_other_keys and not message["content"].strip():
                 raise RecordError("empty answer", f"message {index}")
             turns.append(index)

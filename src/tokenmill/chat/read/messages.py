@@ -35,6 +35,7 @@ _LOSS_FLAGS = (
 )
 # In this key, it is 1 or true that does.
 _INVERSE_LOSS_FLAG = "masked"
+_ALL_LOSS_FLAGS = frozenset((*_LOSS_FLAGS, _INVERSE_LOSS_FLAG))
 
 # The standard keys of a message, which `--rename` can map other names to.
 MESSAGE_KEYS = (
@@ -144,8 +145,10 @@ def take_loss_flags(fields: RemainingFields, is_assistant: bool) -> bool:
     assistant's. A flag that asks for what a mask cannot give, such as half a loss or a trained user
     message, is entered as unread.
     """
+    if _ALL_LOSS_FLAGS.isdisjoint(fields):
+        return True
     is_trained = True
-    flags = [name for name in fields if name in _LOSS_FLAGS or name == _INVERSE_LOSS_FLAG]
+    flags = [name for name in fields if name in _ALL_LOSS_FLAGS]
     for name in flags:
         weight = as_weight(fields[name])
         if name == _INVERSE_LOSS_FLAG and weight is not None:

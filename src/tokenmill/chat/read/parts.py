@@ -32,6 +32,7 @@ _KNOWN_TYPES = (
     *("tool_result", "redacted_thinking"),
 )
 _MEDIA_TYPE_PREFIXES = ("input_", *MEDIA_FIELDS)
+_MEDIA_FIELD_SET = frozenset(MEDIA_FIELDS)
 # The keys under which a part may have its text.
 _TEXT_KEYS = ("text", "value", "content", "refusal")
 _LONGEST_TYPE_SHOWN = 40
@@ -213,6 +214,8 @@ def _not_text_error(part_type: str) -> RecordError:
 
 def refuse_media(fields: RemainingFields) -> None:
     """Raise RecordError if a record or a message has an image, a video or audio."""
+    if _MEDIA_FIELD_SET.isdisjoint(fields):
+        return
     for name in MEDIA_FIELDS:
         if name in fields and fields[name] not in ("", "[]", [], False):
             raise RecordError(NOT_TEXT, f"has {name!r}")
