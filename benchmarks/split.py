@@ -1,186 +1,229 @@
-"""Time `tokenmill split` beside other splitters, and check every piece with `tokenizers`.
+"""Time `tokenmill split` beside other splitters, and check the pieces with `tokenizers`.
 
-    python benchmarks/split.py CORPUS.jsonl TOKENIZER_FOLDER [--peers-python PYTHON] [--share 0.1]
+    python benchmarks/split.py CORPUS.jsonl TOKENIZER_FOLDER --peers-python PYTHON --share 0.05
     python benchmarks/split.py CORPUS.jsonl TOKENIZER_FOLDER --one-document
 
-The peers' Python needs: chonkie semchunk semantic-text-splitter tokenizers.
+For a quick ratio, add `--peers chonkie chonkie-on-tokie --checked-share 0.05`.
+
+The peers' Python needs: chonkie tokie semchunk semantic-text-splitter tokenizers.
 Speed is megabytes of text per CPU-second. `split_text` and the peers are timed only while they
-split; the command also with its start-up, reading and writing.
+split. The command is timed whole, with its start-up, reading and writing. tokenmill's cache is
+filled first, as it is from a tokenizer's second use on.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from itertools import groupby, islice
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import split_peers
 import tokenizers
+from measure import TOKENMILL, measure
 
 # One thread, so that no CPU time goes to threads that wait for work.
-ONE_THREAD = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
-PEERS = ["slicing script", "semchunk", "chonkie", "chonkie on tokie", "semantic-text-splitter"]
+ENVIRONMENT = {**os.environ, "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
+# Enough text that the command uses a fast engine, and so caches all that a long run needs.
+WARM_UP_CHARACTERS = 2_000_000
+ONE_DOCUMENT_MEGABYTES = (1, 25, 50, 100)
+REPLACEMENT_CHARACTER = "\ufffd"
 
 
-def load_peer(name, file, limit):
-    """A function from a text to its pieces, with the peer's defaults but for trimming."""
-    if name == "split_text":
-        import tokenmill
+class Run(NamedTuple):
+    """One timed run of a splitter. `documents` has the list of pieces of each text."""
 
-        ours = tokenmill.Tokenizer.load(file)
-        ours.encode("loads the engine")
-        return lambda text: [
-            text[start:end] for start, end, _ in tokenmill.split_text(text, ours, max_tokens=limit)
-        ]
-    tokenizer = tokenizers.Tokenizer.from_file(file)
-    if name == "slicing script":
-
-        def slice_ids(text):
-            ids = tokenizer.encode(text, add_special_tokens=False).ids
-            return [tokenizer.decode(ids[n : n + limit], False) for n in range(0, len(ids), limit)]
-
-        return slice_ids
-    if name == "semchunk":
-        import semchunk
-
-        return semchunk.chunkerify(tokenizer, limit)
-    if name == "semantic-text-splitter":
-        from semantic_text_splitter import TextSplitter
-
-        return TextSplitter.from_huggingface_tokenizer_file(file, limit, trim=False).chunks
-    import chonkie
-
-    if name == "chonkie on tokie":
-        import tokie
-
-        tokenizer = tokie.Tokenizer.from_json(file)
-    chunker = chonkie.RecursiveChunker(tokenizer, chunk_size=limit)
-    return lambda text: [chunk.text for chunk in chunker.chunk(text)]
+    cpu_seconds: float
+    documents: list[list[str]]
 
 
-def be_peer(name, file, limit):
-    split, texts = load_peer(name, file, limit), json.load(sys.stdin)
-    started = time.process_time()
-    documents = [split(text) for text in texts]
-    json.dump([time.process_time() - started, documents], sys.stdout)
-
-
-def run_peer(name, texts, options):
-    python = sys.executable if name == "split_text" else options.peers_python
-    command = [python, __file__, options.corpus, options.tokenizer]
-    done = subprocess.run(
-        [*command, "--max-tokens", str(options.max_tokens), "--be-peer", name],
+def run_library(name, python, texts, options):
+    """Split `texts` with one of `split_peers.SPLITTERS`, in a new process of `python`."""
+    command = [python, split_peers.__file__, name, options.tokenizer_file, str(options.max_tokens)]
+    finished = subprocess.run(
+        command,
         input=json.dumps(texts).encode(),
         stdout=subprocess.PIPE,
-        env={**os.environ, **ONE_THREAD},
+        env=ENVIRONMENT,
         check=True,
     )
-    return json.loads(done.stdout)
+    return Run(*json.loads(finished.stdout))
 
 
-def run_tokenmill(corpus, workers, options):
-    """Return the CPU-seconds of all its processes, and each document's pieces."""
+def run_command(corpus, workers, options):
+    """Run `tokenmill split` on the file `corpus`, and count the CPU time of all its processes."""
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "pieces.jsonl")
-        command = [sys.executable, "-m", "tokenmill", "split", corpus, "-t", options.tokenizer]
-        command += ["-o", output, "--max-tokens", options.max_tokens, "--workers", workers]
-        before = sum(os.times()[2:4])
-        subprocess.run(
-            list(map(str, command)),
-            stdout=subprocess.DEVNULL,
-            env={**os.environ, **ONE_THREAD},
-            check=True,
-        )
-        seconds = sum(os.times()[2:4]) - before
-        documents = []
-        with output.open("rb") as lines:
-            for record in map(json.loads, lines):
-                if not record.get("split_piece"):
-                    documents.append([])
-                documents[-1].append(record["text"])
-    return seconds, documents
+        command = [*TOKENMILL, "split", corpus, "-t", options.tokenizer, "-o", output]
+        command += ["--max-tokens", options.max_tokens, "--workers", workers]
+        measured = measure(command, env=ENVIRONMENT)
+        return Run(measured.cpu_seconds, read_pieces(output))
 
 
-def quality(texts, documents, options):
-    """Pieces over the limit, documents that don't rejoin, those with a new U+FFFD, and fill."""
-    tokenizer = tokenizers.Tokenizer.from_file(options.file)
-    pieces, counts = (piece for document in documents for piece in document), []
-    while batch := list(islice(pieces, 256)):
-        counts += map(len, tokenizer.encode_batch_fast(batch))
-    owners = [number for number, document in enumerate(documents) for _ in document]
-    by_document = groupby(zip(owners, counts, strict=True), lambda pair: pair[0])
-    full = [count for _, pairs in by_document for _, count in list(pairs)[:-1]]
-    joined = list(zip(texts, map("".join, documents), strict=True))
+def run_command_on_text(text, options):
+    """Run `tokenmill split` with one worker on a file that has `text` as its only document."""
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = Path(scratch, "one.jsonl")
+        corpus.write_text(json.dumps({"text": text}, ensure_ascii=False), "utf-8")
+        return run_command(corpus, 1, options)
+
+
+def read_pieces(output):
+    """Return the list of pieces of each document in a file that `tokenmill split` wrote."""
+    documents = []
+    with output.open("rb") as lines:
+        for record in map(json.loads, lines):
+            # A document that was not cut has no piece number.
+            if record.get("split_piece", 0) == 0:
+                documents.append([])
+            documents[-1].append(record["text"])
+    return documents
+
+
+def quality_cells(texts, documents, options):
+    """Check the pieces of `texts` with `tokenizers`, and return four cells of the table.
+
+    They are the pieces over the limit, the documents that don't rejoin, those that gained a U+FFFD,
+    and the mean fill of the pieces that are not their document's last.
+    """
+    tokenizer = tokenizers.Tokenizer.from_file(options.tokenizer_file)
+    token_counts = []
+    counts_before_last = []
+    not_rejoined = 0
+    with_replacement_character = 0
+    for text, pieces in zip(texts, documents, strict=True):
+        counts = [len(encoding) for encoding in tokenizer.encode_batch_fast(pieces)]
+        token_counts += counts
+        counts_before_last += counts[:-1]
+        rejoined = "".join(pieces)
+        if rejoined != text:
+            not_rejoined += 1
+        if rejoined.count(REPLACEMENT_CHARACTER) > text.count(REPLACEMENT_CHARACTER):
+            with_replacement_character += 1
+
+    over_the_limit = sum(count > options.max_tokens for count in token_counts)
+    fill = statistics.fmean(counts_before_last or [0]) / options.max_tokens
     return [
-        f"{sum(count > options.max_tokens for count in counts):,} of {len(counts):,}",
-        f"{sum(text != again for text, again in joined):,}",
-        sum(again.count("\ufffd") > text.count("\ufffd") for text, again in joined),
-        f"{sum(full) / max(len(full), 1) / options.max_tokens:.1%}",
+        f"{over_the_limit:,} of {len(token_counts):,}",
+        f"{not_rejoined:,}",
+        f"{with_replacement_character:,}",
+        f"{fill:.1%}",
     ]
 
 
+def leading_share(items, share):
+    """Return the first `share` of a list, where 1 is all of it."""
+    return items[: round(share * len(items))]
+
+
 def megabytes(texts):
+    """Return the total size of `texts` in UTF-8."""
     return sum(len(text.encode()) for text in texts) / 1e6
 
 
-def show(*cells):
+def print_row(*cells):
+    """Print one row of a Markdown table."""
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def side_by_side(texts, options):
-    show("Splitter", "MB", "MB/CPU-s", "Over the limit", "Don't rejoin", "With U+FFFD", "Fill")
-    speeds, checked = {}, None
-    for name, run in {
-        "split_text": lambda: run_peer("split_text", texts, options),
-        "split, 1 worker": lambda: run_tokenmill(options.corpus, 1, options),
-        "split, 2 workers": lambda: run_tokenmill(options.corpus, 2, options),
-    }.items():
-        seconds, documents = run()
-        if checked is None or documents != checked[0]:
-            checked = documents, quality(texts, documents, options)
-        speeds[name] = megabytes(texts) / seconds
-        show(name, f"{megabytes(texts):.0f}", f"{speeds[name]:.1f}", *checked[1])
-    share = texts[: round(options.share * len(texts))]
-    for peer in options.peers:
-        seconds, documents = run_peer(peer, share, options)
-        speed = megabytes(share) / seconds
-        ratios = ", ".join(f"{ours / speed:.1f}" for ours in speeds.values())
-        cells = quality(share, documents, options)
-        show(peer, f"{megabytes(share):.0f}", f"{speed:.2f} (tokenmill: {ratios} times)", *cells)
+def time_tokenmill(texts, options):
+    """Print a row for `split_text` and two for the command, and return their speeds by name."""
+    runners = {
+        "split_text": partial(run_library, "split_text", sys.executable, texts, options),
+        "split, 1 worker": partial(run_command, options.corpus, 1, options),
+        "split, 2 workers": partial(run_command, options.corpus, 2, options),
+    }
+    size = megabytes(texts)
+    checked_texts = leading_share(texts, options.checked_share)
+    speeds = {}
+    checked_documents = None
+    for name, runner in runners.items():
+        run = runner()
+        speeds[name] = size / run.cpu_seconds
+        # Checking takes far longer than splitting, so the same pieces are checked only once.
+        documents = leading_share(run.documents, options.checked_share)
+        if documents != checked_documents:
+            quality = quality_cells(checked_texts, documents, options)
+            checked_documents = documents
+        print_row(name, f"{size:.0f}", f"{speeds[name]:.1f}", *quality)
+    return speeds
 
 
-def one_document(texts, options):
-    show("MB in one document", "CPU-seconds", "Rejoins")
+def time_peers(texts, options):
+    """Print a row for each chosen peer, on its share of `texts`, and return the speeds by name."""
+    peer_texts = leading_share(texts, options.share)
+    size = megabytes(peer_texts)
+    speeds = {}
+    for name in options.peers:
+        run = run_library(name, options.peers_python, peer_texts, options)
+        speeds[name] = size / run.cpu_seconds
+        quality = quality_cells(peer_texts, run.documents, options)
+        print_row(name, f"{size:.0f}", f"{speeds[name]:.2f}", *quality)
+    return speeds
+
+
+def compare_with_peers(texts, options):
+    """Print each splitter's speed and quality, and then tokenmill's speed over each peer's."""
+    quality_titles = ["Over the limit", "Don't rejoin", "With U+FFFD", "Fill"]
+    print_row("Splitter", "MB", "MB/CPU-s", *quality_titles)
+    our_speeds = time_tokenmill(texts, options)
+    peer_speeds = time_peers(texts, options)
+
+    print()
+    print_row("Times the speed of", *our_speeds)
+    for peer, peer_speed in peer_speeds.items():
+        ratios = [f"{speed / peer_speed:.1f}" for speed in our_speeds.values()]
+        print_row(peer, *ratios)
+
+
+def time_one_document(texts, options):
+    """Print the command's CPU time on single documents of growing size, made by joining `texts`."""
+    print_row("MB in one document", "CPU-seconds", "Rejoins")
     content = "\n\n".join(texts).encode()
-    for size in (1, 25, 50, 100):
+    for size in ONE_DOCUMENT_MEGABYTES:
         text = content[: size * 10**6].decode(errors="ignore")
-        with tempfile.TemporaryDirectory() as scratch:
-            corpus = Path(scratch, "one.jsonl")
-            corpus.write_text(json.dumps({"text": text}, ensure_ascii=False), "utf-8")
-            seconds, [pieces] = run_tokenmill(corpus, 1, options)
-        show(f"{megabytes([text]):.0f}", f"{seconds:.1f}", "".join(pieces) == text)
+        run = run_command_on_text(text, options)
+        [pieces] = run.documents
+        rejoins = "".join(pieces) == text
+        print_row(f"{megabytes([text]):.0f}", f"{run.cpu_seconds:.1f}", rejoins)
 
 
-def main():
+def parse_options():
+    """Return the command line's options, with the path of the tokenizer.json added."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", help="JSON Lines with a text field")
     parser.add_argument("tokenizer", help="a folder with a tokenizer.json")
     parser.add_argument("--max-tokens", type=int, default=4096)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--peers-python", default=sys.executable)
-    parser.add_argument("--share", type=float, default=1.0, help="the peers' leading share")
+    parser.add_argument("--peers", nargs="*", choices=split_peers.PEERS, default=split_peers.PEERS)
+    parser.add_argument("--peers-python", default=sys.executable, help="a Python with the peers")
+    parser.add_argument(
+        "--share", type=float, default=1.0, help="the leading share of documents that peers split"
+    )
+    parser.add_argument(
+        "--checked-share",
+        type=float,
+        default=1.0,
+        help="the leading share of documents whose pieces from tokenmill are checked",
+    )
     parser.add_argument("--one-document", action="store_true", help="how time grows with size")
-    parser.add_argument("--be-peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    options.file = str(Path(options.tokenizer, "tokenizer.json"))
-    if options.be_peer:
-        return be_peer(options.be_peer, options.file, options.max_tokens)
+    options.tokenizer_file = str(Path(options.tokenizer, "tokenizer.json"))
+    return options
+
+
+def main():
+    options = parse_options()
     with open(options.corpus, "rb") as lines:
         texts = [json.loads(line)["text"] for line in lines]
-    return (one_document if options.one_document else side_by_side)(texts, options)
+    run_command_on_text("\n\n".join(texts)[:WARM_UP_CHARACTERS], options)
+    if options.one_document:
+        time_one_document(texts, options)
+    else:
+        compare_with_peers(texts, options)
 
 
 if __name__ == "__main__":
