@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 from itertools import accumulate, pairwise
 from statistics import mean
 from unittest.mock import Mock
@@ -70,6 +71,39 @@ def test_pieces_fit_and_rejoin(subject, name, parts, limit, reserve, overlap_sha
         assert "".join(text[start:end] for start, end, _ in spans) == text
     if all(len(tokenizer.encode(text, parse_special=p)) + added <= limit for p in (False, True)):
         assert len(spans) == 1
+
+
+@pytest.mark.parametrize("name", ["byte-level", *slow("qwen3", "gpt2", "smollm2")])
+def test_a_piece_that_is_not_encoded_again_has_its_exact_count(subject, name, monkeypatch):
+    tokenizer, count = subject(name)
+    assert tokenizer.file_kind.splits_at_word_ends
+    rng = random.Random(0)
+    # NFC shortens the first of these and lengthens the second, so the length may stay the same.
+    unnormalized = ["e\u0301", "\u0958"]
+    normalized = [each for each in FRAGMENTS if unicodedata.is_normalized("NFC", f"a{each}")]
+    # SmolLM2 has no token for the byte 4, and drops it.
+    normalized += ["it's", "'", "1234", ", ", ".", "(", "Жук", "\x04"]
+    batch = []
+    for fragments in [normalized, FRAGMENTS, [*unnormalized, "mill ", "a, "]] * 15:
+        batch.append("".join(rng.choices(fragments, k=rng.randrange(20, 200))))
+
+    for limit in (16, 61):
+        splitter = Splitter(tokenizer, limit, parse_special=True)
+        spans_of_texts = splitter.split(batch)
+        for text, spans in zip(batch, spans_of_texts, strict=True):
+            for start, end, tokens in spans:
+                assert tokens == count(text[start:end]) <= limit
+        with monkeypatch.context() as patch:
+            patch.setattr(tokenizer.file_kind, "splits_at_word_ends", False)
+            assert splitter.split(batch) == spans_of_texts
+
+
+def test_prose_is_encoded_little_more_than_once(subject):
+    tokenizer, _ = subject("byte-level")
+    text = prose(20_000)
+    tokenizer.take_report()
+    assert len(spans_of(tokenizer, text, 1024)) > 10
+    assert tokenizer.take_report().text_bytes < 1.5 * len(text)
 
 
 @pytest.mark.parametrize("name", TINY)

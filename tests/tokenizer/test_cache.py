@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 from corpora import reference_encoder, sentences
 
 from tokenmill import Tokenizer
@@ -30,6 +31,19 @@ def test_the_second_load_converts_nothing(folder, tiny, monkeypatch):
     monkeypatch.delattr(JsonKind, "_find_unknown_token")
     monkeypatch.setattr(JsonKind, "fast_specs", None)
     check(tiny)
+
+
+def test_the_second_load_finds_token_offsets_without_looking_up_tokens(folder, tiny, monkeypatch):
+    def token_ends():
+        tokenizer = Tokenizer.load(tiny)
+        ids = tokenizer.encode_batch([TEXT]).ids
+        return tokenizer.byte_table.character_ends(ids, len(TEXT)).tolist()
+
+    reference = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    expected = [end for _, end in reference.encode(TEXT, add_special_tokens=False).offsets]
+    assert token_ends() == expected
+    monkeypatch.setattr(JsonKind, "id_to_bytes", None)
+    assert token_ends() == expected
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,17 @@ For each piece:
 
 1. Encode a *window* of the text that is a little longer than the piece can be.
 2. Estimate from the window's tokens where the limit falls, and cut at the best boundary near there.
-3. Encode the piece on its own. Only that count decides whether it fits, because tokens change at a
-   cut. If it does not fit, search for the longest piece by counting alone.
+3. Count the tokens that the piece has on its own. Only that count decides whether it fits, because
+   tokens change at a cut. Where a tokenizer is known to keep the tokens before the piece's last
+   word, only the rest is encoded again. Otherwise the whole piece is.
+4. If the piece does not fit, search for the longest one that does by counting alone.
 
 Every function here that returns a `Search` is a generator, in which `ids = yield text` encodes a
 text. That lets the searches in different texts share their calls to the tokenizer: see `lockstep`.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,7 +26,9 @@ from tokenmill.core.errors import TokenmillError, require_range
 from tokenmill.text.boundaries import best_cut, first_word_start
 from tokenmill.text.lockstep import Search, run_in_lockstep
 from tokenmill.tokenizer import Encoded, Tokenizer
+from tokenmill.tokenizer.byte_table import TokenEnds
 from tokenmill.tokenizer.literal_patterns import any_of
+from tokenmill.tokenizer.word_ends import last_word_end
 
 # A text with more characters than this for each token of the limit is unlikely to fit, and is
 # not encoded whole just to find that out.
@@ -239,19 +244,45 @@ class Splitter:
             target = min(target, window_tokens - self._shortest_last_piece)
 
         if target <= len(ids):
-            token_ends = self._tokenizer.byte_table.character_ends(ids, window_end - start)
-            latest = start + int(token_ends[target - 1])
+            token_ends = self._tokenizer.byte_table.token_ends(ids, window_end - start)
+            offsets = token_ends.offsets
+            latest = start + int(offsets[target - 1])
             # A character belongs to the token in which it starts, and may run on past the target.
-            if target < len(ids) and token_ends[target] == token_ends[target - 1]:
+            if target < len(ids) and offsets[target] == offsets[target - 1]:
                 latest -= 1
-            earliest = start + int(token_ends[max(target - self._slack - 1, 0)])
+            earliest = start + int(offsets[max(target - self._slack - 1, 0)])
             earliest = max(earliest, covered + 1)
             if earliest <= latest < window_end:
                 end = best_cut(text, start, earliest, latest)
-                count = yield from self._count(text[start:end])
+                count = yield from self._count_prefix(text, window, token_ends, end)
                 if end > covered and target - self._slack <= count <= target:
                     return end, count
         return (yield from self._piece_by_counting(text, window, covered, window_tokens, target))
+
+    def _count_prefix(
+        self, text: str, window: _Window, token_ends: TokenEnds, end: int
+    ) -> Search[int]:
+        """Return `_count(text[window.start : end])`, encoding as little of that as is exact.
+
+        `token_ends` are those of the window's ids, and `end` must lie within the window. With most
+        byte-level tokenizers, a cut cannot change the tokens before the last word end in front of
+        it (see `tokenizer.word_ends`), so those are counted in the window.
+        """
+        piece = text[window.start : end]
+        can_reuse_tokens = (
+            self._tokenizer.file_kind.splits_at_word_ends
+            # If nothing was normalized or dropped, the tokens' offsets are exact.
+            and token_ends.add_up
+            and unicodedata.is_normalized("NFC", text[window.start : window.end])
+        )
+        word_end = last_word_end(piece) if can_reuse_tokens else None
+        if word_end is None:
+            return (yield from self._count(piece))
+
+        # With "right", a token that holds only the later bytes of a letter stays with that letter.
+        tokens_before = int(token_ends.offsets.searchsorted(word_end, "right"))
+        ids_after = yield piece[word_end:]
+        return max(tokens_before + len(ids_after), self._count_if_parsed(piece))
 
     def _piece_by_counting(
         self, text: str, window: _Window, covered: int, window_tokens: int, target: int

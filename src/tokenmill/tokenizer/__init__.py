@@ -18,6 +18,7 @@ The class and its data:
     byte_table: Looks up the bytes and the positions of many ids at once.
     cache: Keeps converted tokenizers on disk.
     literal_patterns: Searches a text for any of several tokens.
+    word_ends: Finds the positions that no token of a byte-level tokenizer can span.
 
 Built on `Tokenizer`:
     long_texts: Encodes a text in parts, with the ids that it has as a whole.

@@ -5,6 +5,7 @@ The fast engines give no offsets, so positions come from adding up the lengths o
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,19 @@ _NOT_LOOKED_UP = -1
 # `bytes.join` takes 80 bytes of working memory for each part, so long arrays are joined in slices.
 _IDS_JOINED_AT_ONCE = 2**14
 _UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class TokenEnds(NamedTuple):
+    """Where each token of a text ends.
+
+    Attributes:
+        offsets: The character offset of each token's end.
+        add_up: Whether the tokens have as many characters as the text. If not, the difference is
+            spread evenly over the offsets.
+    """
+
+    offsets: NDArray[np.int64]
+    add_up: bool
 
 
 class TokenByteTable:
@@ -65,11 +79,7 @@ class TokenByteTable:
         offsets[1:] = self._look_up(ids)
         return offsets.cumsum(out=offsets)
 
-    def character_counts(self, ids: NDArray[np.uint32]) -> NDArray[np.int32]:
-        """Return how many characters start in each token. The unknown token counts as one."""
-        return self._character_counts.take(ids)
-
-    def character_ends(self, ids: NDArray[np.uint32], characters: int) -> NDArray[np.int64]:
+    def token_ends(self, ids: NDArray[np.uint32], characters: int) -> TokenEnds:
         """Estimate the character offset at which each token ends in the text that gave `ids`.
 
         A character belongs to the token in which its first byte lies. Whatever a normalizer added
@@ -79,11 +89,15 @@ class TokenByteTable:
             ids: All the ids of one text.
             characters: The length of that text.
         """
-        ends: NDArray[np.int64] = self.character_counts(ids).astype(np.int64).cumsum()
+        ends = self._character_counts.take(ids).astype(np.int64).cumsum()
         total = int(ends[-1]) if len(ends) else 0
         if total in (0, characters):
-            return ends
-        return ends * characters // total
+            return TokenEnds(ends, add_up=total == characters)
+        return TokenEnds(ends * characters // total, add_up=False)
+
+    def character_ends(self, ids: NDArray[np.uint32], characters: int) -> NDArray[np.int64]:
+        """Return the estimated character offset of each token's end, as `token_ends` finds it."""
+        return self.token_ends(ids, characters).offsets
 
     # `Tokenizer.widths.ends` is part of the released interface.
     ends = character_ends

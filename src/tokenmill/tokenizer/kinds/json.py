@@ -101,6 +101,16 @@ class JsonKind(Kind):
         return self.byte_level and only_splits and replaces_nothing
 
     @cached_property
+    def splits_at_word_ends(self) -> bool:  # type: ignore[override]
+        """Whether it adds nothing, and encodes the two sides of a word end independently."""
+        # Only `split` asks, so other commands do not wait for the `regex` library to load.
+        from tokenmill.tokenizer.word_ends import always_splits_at_word_ends
+
+        pre_tokenizer = parsed_part(self._parts, "pre_tokenizer")
+        added_tokens = parsed_part(self._parts, "added_tokens") or []
+        return self.adds_nothing and always_splits_at_word_ends(pre_tokenizer, added_tokens)
+
+    @cached_property
     def reference(self) -> Any:
         """The `tokenizers.Tokenizer` for this file."""
         content = self._compact.content

@@ -32,6 +32,8 @@ class Kind(ABC):
         byte_level: Whether tokens are written in GPT-2's byte alphabet, where a space is `Ġ`.
         adds_nothing: Whether encoding a text in NFC never adds or replaces a byte, though it may
             drop some. Tokens whose bytes have the text's length then equal the text.
+        splits_at_word_ends: Whether it adds nothing, and is known to encode the two sides of a word
+            end independently. `word_ends` defines those positions.
     """
 
     name: ClassVar[str]
@@ -49,6 +51,7 @@ class Kind(ABC):
     vocab_size: int
     byte_level = False
     adds_nothing = False
+    splits_at_word_ends = False
 
     @classmethod
     @abstractmethod
