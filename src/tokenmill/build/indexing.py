@@ -17,16 +17,24 @@ from tokenmill.dataset.tables import ROW_END, SPAN, Table, as_opaque, table_byte
 _KEYED_SPAN = np.dtype([("key", "<u8"), ("span", SPAN)])
 
 
-def ordinals(shards: list[ShardInfo], spans: Table) -> Table:
-    """Return the index of each span's document among all the documents of `shards`, in order.
+class DocumentNumbering:
+    """Numbers the documents of a dataset's shards in order, and then their repeats in a mix."""
 
-    `spans` is an array of `SPAN` entries. Repeats in a mix, whose `copy` is above 0, get numbers of
-    their own: the second copies follow all the first copies.
-    """
-    documents_before = np.cumsum([0, *(shard.documents for shard in shards)], dtype=np.uint64)
-    total = documents_before[-1]
-    numbers: Table = documents_before[spans["shard"]] + spans["document"] + spans["copy"] * total
-    return numbers
+    def __init__(self, shards: list[ShardInfo]) -> None:
+        counts = [shard.documents for shard in shards]
+        self._documents_before = np.cumsum([0, *counts], dtype=np.uint64)
+
+    def ordinals(self, spans: Table) -> Table:
+        """Return the index of each span's document among all the documents.
+
+        `spans` is an array of `SPAN` entries. Repeats in a mix, whose `copy` is above 0, get
+        numbers of their own: the second copies follow all the first copies.
+        """
+        total = self._documents_before[-1]
+        numbers: Table = self._documents_before[spans["shard"]]
+        numbers += spans["document"]
+        numbers += spans["copy"] * total
+        return numbers
 
 
 class PreparedDocuments(NamedTuple):
@@ -64,6 +72,7 @@ class SplitIndexer:
         self._split = split
         self._threads = threads_for(expected, cores)
         self._buckets = Buckets(output.scratch(), expected, threads=self._threads)
+        self._numbering = DocumentNumbering(manifest.shards)
         self._shuffle_key = derive_key("documents", manifest.seed)
         self.info = SplitInfo()
 
@@ -77,7 +86,7 @@ class SplitIndexer:
     def prepare(self, spans: Table, trained_tokens: int) -> PreparedDocuments:
         """Do the part of `add` that changes nothing, and that any thread may therefore do."""
         entries = np.empty(len(spans), _KEYED_SPAN)
-        entries["key"] = scramble(ordinals(self._manifest.shards, spans), self._shuffle_key)
+        entries["key"] = scramble(self._numbering.ordinals(spans), self._shuffle_key)
         as_opaque(entries["span"])[:] = as_opaque(spans)
         lengths = spans["length"]
         return PreparedDocuments(

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,9 +33,14 @@ def link_or_copy(source: Path, target: Path) -> None:
     other hard links to it as they were. Use it only for files that never change, since the two
     names may share their bytes.
     """
+    if source.is_symlink():
+        source = source.resolve()
+    with suppress(OSError):  # the target exists, its folder does not, or links are impossible
+        os.link(source, target)
+        return
     with _replacement_for(target) as partial:
         try:
-            os.link(source.resolve(), partial)
+            os.link(source, partial)
         except OSError:
             shutil.copyfile(source, partial)
 

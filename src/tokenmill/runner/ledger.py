@@ -1,7 +1,8 @@
 """The ledger, in which a finished output lists its files, and helpers to build and store one."""
 
 import json
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,9 +58,14 @@ def files_in(folder: Path, patterns: Iterable[str] = ("**/*",)) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def subfolders_of(name: str) -> Sequence[Path]:
-    """Return the folders in a relative path, the innermost first: `a/b` and `a` for `a/b/c`."""
-    return Path(name).parents[:-1]
+def subfolders_of(*names: str) -> list[Path]:
+    """Return the folders in relative paths, each once and before those that contain it.
+
+    For `a/b/c` and `a/d`, they are `a/b` and `a`.
+    """
+    parents = {os.path.dirname(name) for name in names}
+    folders = {folder for parent in map(Path, parents) for folder in (parent, *parent.parents)}
+    return sorted(folders - {Path()}, reverse=True)
 
 
 def describe_files(folder: Path, names: Iterable[str]) -> dict[str, FileInfo]:

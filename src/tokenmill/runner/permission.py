@@ -47,7 +47,7 @@ class ExistingFiles:
         """Return True if the file exists, and tokenmill did not write it or the user edited it."""
         return (self.root / name).exists() and not self.is_unedited(name)
 
-    def require_replaceable(self, names: Iterable[str], *, expendable: set[str]) -> None:
+    def require_replaceable(self, names: list[str], *, expendable: set[str]) -> None:
         """Raise TokenmillError if writing the files `names` would replace something of the user's.
 
         `names` are relative to `root`. An existing file may be replaced if tokenmill wrote it and
@@ -56,15 +56,15 @@ class ExistingFiles:
         """
         for name in names:
             path = self.root / name
-            if path.is_dir():
+            if not os.path.lexists(path):
+                continue
+            if path.is_dir() or not (name in expendable or self.is_unedited(name)):
                 raise _in_the_way_error(path)
-            if os.path.lexists(path) and not (name in expendable or self.is_unedited(name)):
-                raise _in_the_way_error(path)
-            # A file may lie where a folder is needed.
-            for subfolder in subfolders_of(name):
-                folder = self.root / subfolder
-                if not folder.is_dir() and os.path.lexists(folder):
-                    raise _in_the_way_error(folder)
+        # A file may lie where a folder is needed.
+        for subfolder in subfolders_of(*names):
+            folder = self.root / subfolder
+            if not folder.is_dir() and os.path.lexists(folder):
+                raise _in_the_way_error(folder)
 
 
 def require_no_overlap(work: WorkFolder, names: Iterable[str], input_paths: set[Path]) -> None:
@@ -125,7 +125,7 @@ def require_writable_subfolders(root: Path, names: Iterable[str]) -> None:
     `names` are relative to `root`, which is not itself checked. For a subfolder that does not exist
     yet, its nearest existing parent decides.
     """
-    for subfolder in sorted({Path(name).parent for name in names} - {Path()}):
+    for subfolder in sorted({os.path.dirname(name) for name in names} - {""}):
         if reason := why_read_only(root / subfolder):
             raise TokenmillError(
                 f"{root / subfolder} cannot be written ({reason}), so the output stays as it is. "

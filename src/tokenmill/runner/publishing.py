@@ -59,9 +59,9 @@ def finish_moves(work: WorkFolder) -> None:
     try:
         for name in plan.leaving:
             if name not in already_arrived and os.path.lexists(work.root / name):
-                _move(work.root / name, work.replaced / name)
+                _move(name, work.root, work.replaced)
         for name in still_staged:
-            _move(work.staged / name, work.root / name)
+            _move(name, work.staged, work.root)
     except OSError as error:
         raise TransientError(
             f"The new output is built, but {work.root / name} cannot be replaced "
@@ -69,14 +69,17 @@ def finish_moves(work: WorkFolder) -> None:
             f"Until then the output is incomplete, and its other files are in {work.path}."
         ) from error
 
-    old_folders = {folder for name in plan.leaving for folder in subfolders_of(name)}
-    for folder in sorted(old_folders, reverse=True):  # the innermost first
+    for folder in subfolders_of(*plan.leaving):
         with suppress(OSError):  # it is not empty
             (work.root / folder).rmdir()
     work.moves_file.unlink()
     work.remove()
 
 
-def _move(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+def _move(name: str, source_folder: Path, target_folder: Path) -> None:
+    """Move the file with the relative path `name` from one folder to another."""
+    # A dataset has thousands of files, and `Path` would take longer than the moves themselves.
+    source = os.path.join(source_folder, name)
+    target = os.path.join(target_folder, name)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
     shutil.move(source, target)

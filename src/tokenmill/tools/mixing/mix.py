@@ -246,7 +246,9 @@ class _Blend(msgspec.Struct, kw_only=True):
         def spans_of(source: MixSource, split: str) -> Iterator[Table]:
             return source.spans(split, self.limits, manifest.seq_len)
 
-        documents = StoredDocuments(self.output.staged, manifest, self.output.scratch())
+        documents = StoredDocuments(
+            self.output.staged, manifest, self.output.scratch(), cores=self.workers.count
+        )
         assignment = SplitAssignment(documents)
         for source in self.sources:
             assignment.add("train", spans_of(source, "train"))
@@ -276,7 +278,7 @@ class _Blend(msgspec.Struct, kw_only=True):
             for source in self.sources
         ]
         manifest.sources = write_training(
-            self.output, manifest, pools, self.shares, self.options.tokens
+            self.output, manifest, pools, self.shares, self.options.tokens, self.workers.count
         )
         for source_share, count in zip(manifest.sources, left_out_of_validation, strict=True):
             source_share.left_out += count

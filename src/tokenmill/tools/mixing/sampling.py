@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.build.assignment import TRAINING, SplitAssignment
 from tokenmill.build.buckets import Buckets
-from tokenmill.build.indexing import SplitIndexer, ordinals
+from tokenmill.build.indexing import DocumentNumbering, SplitIndexer
 from tokenmill.build.output import DatasetOutput
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.permutation import derive_key, scramble
@@ -67,7 +67,10 @@ class DocumentPool:
         self._stored = assignment.documents
         self._shortest_piece = limits.min_tokens or 0
         self._usage = usage
-        self._candidates = Buckets(self._stored.scratch, source.train.info.documents)
+        self._numbering = DocumentNumbering(self._stored.manifest.shards)
+        self._candidates = Buckets(
+            self._stored.scratch, source.train.info.documents, threads=self._stored.threads
+        )
         # For each epoch, how many more tokens it has than the one before.
         self._added_tokens = Counter[int]()
         # A source that is itself a mix may already repeat its documents.
@@ -102,7 +105,7 @@ class DocumentPool:
         candidates = np.empty(len(spans), _CANDIDATE)
         candidates["span"] = spans
         sample_key = derive_key("sample", manifest.seed)
-        candidates["key"] = scramble(ordinals(manifest.shards, spans), sample_key)
+        candidates["key"] = scramble(self._numbering.ordinals(spans), sample_key)
         self._candidates.add(candidates)
         self.documents += len(spans)
         self.tokens += int(spans["length"].sum())
@@ -189,13 +192,14 @@ def write_training(
     pools: list[DocumentPool],
     shares: list[Share],
     total_tokens: int | None,
+    cores: int | None,
 ) -> list[SourceShare]:
     """Draw each pool's share, write the training split's index, and return what each source gave.
 
     The index goes to the output's staging folder, and its size into the mix's `manifest`. `shares`
     are in the order of `pools`. `total_tokens` is the value of `--tokens`, or None for the default.
     Raises `TokenmillError` if that is too few tokens for a single document, or leaves none for the
-    weighted sources.
+    weighted sources. `cores` is the value of `--workers`.
     """
     epoch_tokens = [pool.tokens for pool in pools]
     unused_tokens = [pool.unused_tokens for pool in pools]
@@ -203,7 +207,7 @@ def write_training(
     expected_documents = sum(
         pool.documents * target // pool.tokens for pool, target in zip(pools, targets, strict=True)
     )
-    indexer = SplitIndexer(output, manifest, "train", expected_documents)
+    indexer = SplitIndexer(output, manifest, "train", expected_documents, cores)
     drawn_tokens = []
     for pool, target in zip(pools, targets, strict=True):
         tokens_before = indexer.info.tokens

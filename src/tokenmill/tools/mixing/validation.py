@@ -31,7 +31,8 @@ def write_validation(
     how many documents each dataset gave.
     """
     documents = assignment.documents
-    indexer = SplitIndexer(output, documents.manifest, "val", assignment.count(VALIDATION))
+    expected = assignment.count(VALIDATION)
+    indexer = SplitIndexer(output, documents.manifest, "val", expected, cores=documents.threads)
     counts = []
     for chunks in sources:
         documents_before = indexer.info.documents
