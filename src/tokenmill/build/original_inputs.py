@@ -22,7 +22,7 @@ def find_input(original: JobInput) -> InputFile:
         return InputFile.left_out(original.name, original.location, tree)
     as_recorded = InputFile(original.name, original.location, original.size, original.version)
     for candidate in _candidate_files(original):
-        found = candidate.versioned(by_time=not as_recorded.is_hashed)
+        found = candidate.versioned_like(as_recorded)
         if found.version == original.version:
             return msgspec.structs.replace(found, tree=tree)
     raise _missing_or_changed(original)

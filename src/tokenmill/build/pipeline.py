@@ -8,6 +8,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
@@ -27,11 +28,13 @@ from tokenmill.build.sharded_runner import (
     enforce_rules,
     tokenizing_job,
 )
+from tokenmill.build.sizing import engine_for, workers_for
 from tokenmill.build.stored_documents import StoredDocuments
 from tokenmill.build.summary import DatasetSummary, summarise, warn_of_splits
 from tokenmill.build.validation_split import assign_splits, assign_splits_by_file, write_splits
 from tokenmill.core.hashing import FileInfo, checked_file
 from tokenmill.dataset.manifest import (
+    MANIFEST_FILE,
     REJECTED_FILE,
     TOKENIZER_FOLDER,
     Manifest,
@@ -47,9 +50,10 @@ from tokenmill.sources.find import Inputs, versioned_files
 from tokenmill.sources.guesses import Guess, guesses_of_rerun
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions
+from tokenmill.sources.plan import plan_shards
 from tokenmill.tokenizer import Tokenizer
 
-# A function with the arguments and the result of `versioned_files`.
+# A function with the required arguments and the result of `versioned_files`.
 FindInputs = Callable[
     [Inputs, DatasetOutput, ReadOptions, set[Guess]], AbstractContextManager[list[InputFile]]
 ]
@@ -71,7 +75,7 @@ class DatasetBuild(msgspec.Struct, Generic[CountersT], kw_only=True):
         fim_markers: With `--fim`, the markers' ids, as `ShardInfo` has them.
         joins_repositories: Whether the encoder writes segments, which are then to be joined.
         advise: Returns the fix to suggest if too many records are rejected.
-        find_inputs: Finds and hashes the input files.
+        find_inputs: Finds and hashes the input files, in place of `versioned_files`.
         validation_files: Returns the indices of the input files that are the validation split. If
             there are none, documents are held out by their hashes.
         settle_rows: Is given the written documents before they are packed. It may change their
@@ -89,7 +93,7 @@ class DatasetBuild(msgspec.Struct, Generic[CountersT], kw_only=True):
     fim_markers: Sequence[int] = ()
     joins_repositories: bool = False
     advise: Callable[[RecordCounts, CountersT], str] = lambda counts, counters: ""
-    find_inputs: FindInputs = versioned_files
+    find_inputs: FindInputs | None = None
     validation_files: Callable[[list[InputFile]], list[int]] = lambda files: []
     settle_rows: Callable[[StoredDocuments], None] = lambda documents: None
 
@@ -103,7 +107,8 @@ class DatasetBuild(msgspec.Struct, Generic[CountersT], kw_only=True):
         """
         decontaminator = Decontaminator.from_options(self.options.exclude, self.output.path)
         guesses = set(decontaminator.guesses) if decontaminator else set()
-        with self.find_inputs(inputs, self.output, self.reading, guesses) as files:
+        find_inputs = self.find_inputs or partial(versioned_files, while_hashing=self._load_engine)
+        with find_inputs(inputs, self.output, self.reading, guesses) as files:
             job = tokenizing_job(
                 self.command,
                 self.tokenizer,
@@ -123,6 +128,21 @@ class DatasetBuild(msgspec.Struct, Generic[CountersT], kw_only=True):
                 summary, counters = self._build(job, files, decontaminator, guesses)
         warn_of_splits(summary, self.options.holdout.val, self.encoder_options.group_by)
         return summary, counters
+
+    def _load_engine(self, files: list[InputFile]) -> None:
+        """Load the tokenizer's engine for `files` before they are hashed, if it will be needed.
+
+        The hashes can move the shards' bounds a little. If that changes which engine is best, the
+        run loads the other one, so this never changes the result.
+        """
+        may_be_finished = (self.output.root / MANIFEST_FILE).exists()
+        if may_be_finished or any(file.is_remote for file in files):
+            return  # planning would download parts of a remote file twice
+        shards = plan_shards(files, self.reading, can_unpack=True)
+        tokenizer = engine_for(self.tokenizer, shards, files, self.reading.limit)
+        parse_special = self.encoder_options.parse_special
+        workers = workers_for(self.options.workers, shards, files, tokenizer, parse_special)
+        workers.preload_early(len(shards))
 
     @property
     def _counters_type(self) -> type[CountersT]:

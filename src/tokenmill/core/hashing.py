@@ -10,8 +10,16 @@ import msgspec
 import xxhash
 
 from tokenmill.core.atomic import atomic_file
+from tokenmill.core.cpus import usable_cpus
+from tokenmill.core.thread_map import thread_map
 
 _BLOCK_BYTES = 2**18
+# Stored checksums depend on the size of a range, so it must not change.
+_RANGE_BYTES = 2**26
+# Threads that read smaller blocks would spend their time waiting for the GIL.
+_RANGE_BLOCK_BYTES = 2**20
+_THREADS_WAITING = 4
+_MOST_THREADS = 32
 
 
 class FileInfo(msgspec.Struct, frozen=True):
@@ -94,6 +102,33 @@ def checksum(blocks: Iterable[bytes]) -> str:
 def file_checksum(path: Path) -> str:
     """Return the checksum of a file's content."""
     return checksum(read_blocks(path))
+
+
+def hashing_threads() -> int:
+    """Return how many threads should hash files: one for each CPU, and a few to wait for disks."""
+    return min(usable_cpus() + _THREADS_WAITING, _MOST_THREADS)
+
+
+def checksum_of_ranges(path: Path) -> str:
+    """Return a checksum of a file's content that several threads compute at once.
+
+    It is the checksum of the checksums of the file's ranges of 64 MiB. So it differs from
+    `file_checksum`, and does not depend on the number of threads.
+    """
+
+    def hash_range(start: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        buffer = memoryview(bytearray(_RANGE_BLOCK_BYTES))
+        unread = _RANGE_BYTES
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while size := file.readinto(buffer[:unread]):
+                digest.update(buffer[:size])
+                unread -= size
+        return digest.digest()
+
+    range_starts = range(0, path.stat().st_size, _RANGE_BYTES)
+    return checksum(thread_map(hash_range, range_starts, hashing_threads()))
 
 
 def value_checksum(*values: object) -> str:

@@ -20,6 +20,7 @@ The tasks:
     local           Hands tasks to workers on this machine, and replaces those that die.
     handles         The driver's side of a local worker: starting it, feeding it and stopping it.
     worker          The main loop of a local worker process.
+    forked_call     Computes one value in a fork, while the driver does something else.
     ray             Runs tasks on a Ray cluster.
     threads         Runs tasks in threads of the driver, for work that mostly waits.
 """

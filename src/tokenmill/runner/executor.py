@@ -10,7 +10,7 @@ import msgspec
 from tokenmill.core.cpus import usable_cpus
 from tokenmill.core.errors import require_choice, require_extra, require_range
 from tokenmill.core.progress import Advance
-from tokenmill.runner.local import run_locally
+from tokenmill.runner.local import limit_threads, run_locally
 from tokenmill.runner.ray import run_on_ray
 from tokenmill.runner.threads import run_in_threads
 
@@ -51,6 +51,21 @@ class Workers(msgspec.Struct, frozen=True):
     def cores(self) -> int:
         """The number of local cores to use: `count`, or else all that this process may use."""
         return self.count or usable_cpus()
+
+    def local_processes(self, task_count: int) -> int:
+        """Return how many local processes run this many tasks. They share the cores equally."""
+        return min(self.cores, self.most_processes, task_count)
+
+    def preload_early(self, task_count: int) -> None:
+        """Call `preload` now, if the workers for this many tasks would be forked from the driver.
+
+        `run_tasks` calls it again, and it must then find its work done.
+        """
+        processes = self.local_processes(task_count)
+        is_forked = self.executor == "local" and processes > 1 and self.cores // processes == 1
+        if self.preload and is_forked:
+            with limit_threads(1):
+                self.preload()
 
 
 def run_tasks(
@@ -95,7 +110,7 @@ def run_tasks(
             body, task_at, task_count=len(tasks), workers=workers.count, on_progress=on_progress
         )
         return
-    processes = min(workers.cores, workers.most_processes, len(tasks))
+    processes = workers.local_processes(len(tasks))
     yield from run_locally(
         body,
         task_at,

@@ -1,7 +1,8 @@
 """The driver's handle on a local worker: a fresh interpreter, a fork, or a thread in the driver.
 
-Every kind has `submit(task)` and `stop()`. All workers report to one queue of `WorkerEvent`s, which
-the driver reads in `local`. The other end of a process's pipes is `worker.serve`.
+Every kind has `submit(task)`, `stop()` and `join()`. All workers report to one queue of
+`WorkerEvent`s, which the driver reads in `local`. The other end of a process's pipes is
+`worker.serve`.
 """
 
 import os
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import IO, Any, Literal, NamedTuple
 
@@ -34,7 +36,7 @@ class WorkerEvent(NamedTuple):
 EventQueue = queue.SimpleQueue[WorkerEvent]
 
 
-class _ProcessWorker:
+class _ProcessWorker(ABC):
     """A worker process that is sent pickled tasks through one pipe, and answers through another."""
 
     def __init__(self, requests: IO[bytes], answers: IO[bytes], events: EventQueue) -> None:
@@ -76,6 +78,10 @@ class _ProcessWorker:
         with suppress(BrokenPipeError):
             self._requests.close()
 
+    @abstractmethod
+    def join(self) -> None:
+        """Wait until the stopped process is gone."""
+
 
 class SpawnedWorker(_ProcessWorker):
     """A worker in a fresh Python interpreter, which gets the body as a pickle.
@@ -108,10 +114,13 @@ class SpawnedWorker(_ProcessWorker):
         self._unsent = [pickle.dumps(body)]
 
     def stop(self) -> None:
-        """Kill the process, and wait until it is gone."""
+        """Kill the process, without waiting for it."""
         self._process.kill()
-        self._process.wait()
         super().stop()
+
+    def join(self) -> None:
+        """Wait until the stopped process is gone."""
+        self._process.wait()
 
 
 def can_fork() -> bool:
@@ -125,6 +134,30 @@ def can_fork() -> bool:
         return False
 
 
+def fork_worker(body: Body) -> tuple[int, IO[bytes], IO[bytes]]:
+    """Fork a child that runs `worker.serve(body)`, and return its pid and the pipes to and from it.
+
+    The caller must check `can_fork` first. Only the parent returns from this call.
+    """
+    requests_read, requests_write = os.pipe()
+    answers_read, answers_write = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver
+            os.dup2(requests_read, 0)
+            os.dup2(answers_write, 1)
+            # The driver's lock and pipes must close when the driver dies.
+            highest_descriptor = max(map(int, os.listdir("/proc/self/fd")))
+            os.closerange(3, highest_descriptor + 1)
+            serve(body)
+        finally:
+            os._exit(1)
+    os.close(requests_read)
+    os.close(answers_write)
+    return pid, os.fdopen(requests_write, "wb"), os.fdopen(answers_read, "rb")
+
+
 class ForkedWorker(_ProcessWorker):
     """A worker that is a fork of the driver, and so shares all that the driver has loaded."""
 
@@ -135,29 +168,17 @@ class ForkedWorker(_ProcessWorker):
         progress, results, errors and death are put on `events`. The caller must check `can_fork`
         first. Only the parent returns from this call.
         """
-        requests_read, requests_write = os.pipe()
-        answers_read, answers_write = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver
-                os.dup2(requests_read, 0)
-                os.dup2(answers_write, 1)
-                # The driver's lock and pipes must close when the driver dies.
-                highest_descriptor = max(map(int, os.listdir("/proc/self/fd")))
-                os.closerange(3, highest_descriptor + 1)
-                serve(body)
-            finally:
-                os._exit(1)
-        os.close(requests_read)
-        os.close(answers_write)
-        super().__init__(os.fdopen(requests_write, "wb"), os.fdopen(answers_read, "rb"), events)
+        self._pid, requests, answers = fork_worker(body)
+        super().__init__(requests, answers, events)
 
     def stop(self) -> None:
-        """Kill the process, and wait until it is gone."""
+        """Kill the process, without waiting for it."""
         os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
         super().stop()
+
+    def join(self) -> None:
+        """Wait until the stopped process is gone."""
+        os.waitpid(self._pid, 0)
 
 
 class _StopThread(BaseException):
@@ -211,9 +232,12 @@ class ThreadWorker:
         self._tasks.put(task)
 
     def stop(self) -> None:
-        """Ask the thread to stop, and wait until it has."""
+        """Ask the thread to stop, without waiting for it."""
         self._stopping = True
         self._tasks.put(None)
+
+    def join(self) -> None:
+        """Wait until the stopped thread has ended."""
         if self._thread.ident is not None:
             self._thread.join()
 

@@ -4,7 +4,7 @@ Workers start in one of three ways:
 
 1. If one process is enough, the driver runs the tasks itself.
 2. If the tasks have something to preload and forking is safe, the driver loads it once and forks.
-   A thread in the driver is then one of the workers.
+   If there are only a few workers, a thread in the driver is then one of them.
 3. Otherwise each worker is a fresh interpreter.
 """
 
@@ -28,6 +28,10 @@ from tokenmill.runner.handles import (
     can_fork,
 )
 from tokenmill.runner.worker import MAX_ATTEMPTS, Body, worker_environment
+
+# With more workers than this, the driver only hands out tasks. An engine in one of its threads
+# would hold the GIL for a batch at a time, while the others wait for their next task.
+_MOST_WORKERS_WITH_DRIVER = 8
 
 
 def run_locally(
@@ -56,7 +60,7 @@ def run_locally(
         preload: Loads what the tasks need, so that forked workers share it. It is called only if
             workers can be forked, so `body` must not rely on it. With None, none is forked.
     """
-    with _limit_threads(threads):
+    with limit_threads(threads):
         if processes == 1:
             for index in range(task_count):
                 yield index, body(task_at(index), on_progress)
@@ -70,7 +74,7 @@ def run_locally(
 
 
 @contextmanager
-def _limit_threads(threads: int) -> Iterator[None]:
+def limit_threads(threads: int) -> Iterator[None]:
     """Limit tokenizer engines that start within the block to `threads` threads.
 
     It sets environment variables of this process, and removes them afterwards. Any that the user
@@ -106,6 +110,8 @@ class _WorkerPool:
         self._waiting = deque(range(task_count))
         # For each living worker, the indices of its unfinished tasks. It is running the first.
         self._assigned: dict[WorkerHandle, deque[int]] = {}
+        # Workers that ran out of tasks. They free their memory in parallel, and are joined last.
+        self._stopped: list[WorkerHandle] = []
         self._deaths_by_task = Counter[int]()
         # While the driver holds this lock to prepare and send a task, a `ThreadWorker` pauses.
         self._driver_lock = threading.Lock()
@@ -115,15 +121,16 @@ class _WorkerPool:
         """Start `count` workers.
 
         If `preload` is given, each worker has one thread and forking is safe, `preload` is called
-        here. One worker is then a thread of this process, and the others are forks that inherit
-        what it loaded. Otherwise all are new processes, and `preload` is not called.
+        here. The workers are then forks that inherit what it loaded, and if they are few, one is a
+        thread of this process. Otherwise all are new processes, and `preload` is not called.
         """
         if preload and self._threads == 1 and can_fork():
             # Loading a large tokenizer takes as long as encoding 200 MB, so it is done once.
             preload()
             return_freed_memory()
-            self._assigned[ThreadWorker(self._body, self._events, self._driver_lock)] = deque()
-            self._driver_is_a_worker = True
+            if count <= _MOST_WORKERS_WITH_DRIVER:
+                self._assigned[ThreadWorker(self._body, self._events, self._driver_lock)] = deque()
+                self._driver_is_a_worker = True
             while len(self._assigned) < count and can_fork():
                 self._assigned[ForkedWorker(self._body, self._events)] = deque()
         while len(self._assigned) < count:
@@ -153,9 +160,11 @@ class _WorkerPool:
                 self._replace(worker)
 
     def stop(self) -> None:
-        """Stop every worker that is still alive."""
+        """Stop every worker that is still alive, and wait until all are gone."""
         for worker in self._assigned:
             worker.stop()
+        for worker in (*self._assigned, *self._stopped):
+            worker.join()
 
     def _spawn(self) -> WorkerHandle:
         """Add a worker in a fresh interpreter to the pool, and return it."""
@@ -188,6 +197,7 @@ class _WorkerPool:
         if not assigned:
             del self._assigned[worker]
             worker.stop()
+            self._stopped.append(worker)
 
     def _replace(self, dead_worker: WorkerHandle) -> None:
         """Queue a dead worker's unfinished tasks again, warn, and start a new worker.
@@ -197,6 +207,7 @@ class _WorkerPool:
         """
         unfinished = self._assigned.pop(dead_worker)
         dead_worker.stop()
+        dead_worker.join()
         fatal_task = unfinished[0]
         self._deaths_by_task[fatal_task] += 1
         if self._deaths_by_task[fatal_task] == MAX_ATTEMPTS:

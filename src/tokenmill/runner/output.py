@@ -22,7 +22,9 @@ from pathlib import Path
 from typing import Self
 
 from tokenmill.core.errors import TokenmillError, TransientError
+from tokenmill.core.hashing import hashing_threads
 from tokenmill.core.progress import warn
+from tokenmill.core.thread_map import thread_map
 from tokenmill.runner import publishing
 from tokenmill.runner.job import Job
 from tokenmill.runner.ledger import Ledger, describe_files, files_in, load_json, save_json
@@ -275,12 +277,13 @@ class Output:
         The result is None if all are intact. Each is read and hashed, except for those in
         `incidental`, which the user may edit or delete.
         """
-        for name, info in ledger.files.items():
-            if name in self.incidental:
-                continue
-            if damage := info.damage(self.root / name):
-                return damage
-        return None
+
+        def damage_of(name: str) -> str | None:
+            return ledger.files[name].damage(self.root / name)
+
+        names = [name for name in ledger.files if name not in self.incidental]
+        damages = thread_map(damage_of, names, hashing_threads())
+        return next(filter(None, damages), None)
 
     def _refuse_overlap(self, input_paths: set[Path]) -> None:
         """Raise if publishing could replace or delete one of these resolved files or folders."""
@@ -371,7 +374,8 @@ class Output:
         existing = self._existing
         arriving = [name for name in (*names, self.ledger_name) if (self.staged / name).exists()]
         # The file of a `FileOutput` is not moved aside, since it is replaced in one step.
-        replaced = [name for name in names if self.root / name != self.path.absolute()]
+        own_path = self.path.absolute()
+        replaced = [name for name in names if self.root / name != own_path]
         leaving = [self.ledger_name, *replaced]
         obsolete = existing.listed.keys() - set(names) - self._shared()
         for name in sorted(obsolete):

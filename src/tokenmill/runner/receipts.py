@@ -20,8 +20,16 @@ import xxhash
 
 from tokenmill.core.atomic import link_or_copy, write_atomically
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.hashing import CheckedFile, FileInfo, checked_file, checksum, read_blocks
+from tokenmill.core.hashing import (
+    CheckedFile,
+    FileInfo,
+    checked_file,
+    checksum,
+    hashing_threads,
+    read_blocks,
+)
 from tokenmill.core.progress import Advance, progress
+from tokenmill.core.thread_map import thread_map
 from tokenmill.runner.executor import Workers, run_tasks
 from tokenmill.runner.ledger import load_json, save_json
 from tokenmill.runner.output import Output
@@ -219,14 +227,21 @@ class TaskRunner(Generic[Result]):
         """
         published = self._published_receipts(receipt_type)
         self._output.kept.mkdir(exist_ok=True)
-        for key in {task.key for task in self._tasks}:
+
+        def intact_receipt(key: str) -> Receipt[Result] | None:
             unpublished = load_json(self._output.kept / f"{key}.receipt", receipt_type)
             for receipt in (unpublished, published.get(key)):
                 if receipt is None or self._retry_if(receipt.result):
                     continue
                 if all(map(self._is_intact, receipt.files.values())):
-                    self.done[key] = receipt
-                    break
+                    return receipt
+            return None
+
+        saved_keys = {path.stem for path in self._output.kept.glob("*.receipt")}
+        keys = {task.key for task in self._tasks} & (saved_keys | published.keys())
+        for receipt in thread_map(intact_receipt, keys, hashing_threads()):
+            if receipt is not None:
+                self.done[receipt.key] = receipt
 
     def _published_receipts(self, receipt_type: Any) -> dict[str, Receipt[Result]]:
         """Return the records of finished tasks that the existing output stores, by task key.

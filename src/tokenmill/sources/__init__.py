@@ -7,7 +7,7 @@ Input moves through three steps:
    `selection` chooses among their files, with `splits` for Hugging Face data sets and
    `stored_datasets` for tokenmill's own. `source_trees` lists `code:DIR`, with `git`. Input that
    can be read only once (`pipes`, `objects`, some URLs) is first copied to a temporary file in a
-   `spool`.
+   `spool`. `versions` hashes the files, for the identity of a job.
 2. Plan. `plan` divides the files into shards. A shard is a list of `Part`s, each of which is a
    whole file or a range of one. `unpacking` lets several workers share one compressed file.
 3. Read. `reader.ShardReader` yields one shard's `Record`s (`records`) in batches. `archives`

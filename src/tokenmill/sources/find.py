@@ -20,7 +20,7 @@ from tokenmill.runner.output import Output
 from tokenmill.sources import local
 from tokenmill.sources.arguments import resolve_sources
 from tokenmill.sources.guesses import Guess
-from tokenmill.sources.input_file import FileList, InputFile, is_url, with_versions
+from tokenmill.sources.input_file import FileList, InputFile, is_url
 from tokenmill.sources.objects import copy_object
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.pipes import copy_pipe, is_pipe
@@ -30,6 +30,7 @@ from tokenmill.sources.selection import select_files
 from tokenmill.sources.source_trees import find_source_trees, is_source_tree
 from tokenmill.sources.spool import Spool
 from tokenmill.sources.stored_datasets import refuse_manifest
+from tokenmill.sources.versions import WhileHashing, with_versions
 
 Inputs = Annotated[str | Path | Sequence[str | Path] | Iterable[Any], Flag("INPUT")]
 # Returns the files to read for one path, folder, glob or URL. It may copy them to the spool.
@@ -141,18 +142,23 @@ def find_sources(
 
 @contextmanager
 def versioned_files(
-    inputs: Inputs, output: Output, reading: ReadOptions, guesses: set[Guess]
+    inputs: Inputs,
+    output: Output,
+    reading: ReadOptions,
+    guesses: set[Guess],
+    while_hashing: WhileHashing | None = None,
 ) -> Iterator[list[InputFile]]:
     """Find and hash the input files of a job that writes to `output`, and yield them as a list.
 
     Call it before `output` is opened, since the files identify the job. `reading` decides where
     copying a pipe may stop, and a large input under `--limit` gets modification times in place of
     hashes. The guesses made in finding them are added to `guesses`. Copies of pipes and Python
-    objects are deleted when the context ends.
+    objects are deleted when the context ends. `while_hashing` may be called with the files while
+    another process hashes them.
     """
     with Spool(output.spool_folder(), reading) as spool:
         files = find_files(inputs, output.path, spool, guesses=guesses)
-        yield with_versions(files, preview=reading.limit is not None)
+        yield with_versions(files, preview=reading.limit is not None, meanwhile=while_hashing)
 
 
 def list_files(typed: str, spool: Spool) -> FileList:

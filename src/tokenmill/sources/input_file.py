@@ -3,17 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
-from tokenmill.core.cpus import usable_cpus
 from tokenmill.core.errors import TokenmillError
-from tokenmill.core.hashing import file_checksum, value_checksum
+from tokenmill.core.hashing import checksum_of_ranges, file_checksum, value_checksum
 from tokenmill.runner.job import JobInput
 
 if TYPE_CHECKING:
@@ -23,14 +20,11 @@ if TYPE_CHECKING:
 CODE_PREFIX = "code:"
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-# In bytes of input. Hashing more than this would take longer than the preview itself.
-_LARGEST_HASHED_PREVIEW = 2**30
-# Files are hashed by a thread for each CPU, and by a few more, since some wait for the disk.
-_THREADS_WAITING = 4
-_MOST_THREADS = 32
-# Each thread gets about this many batches, since a task for each of many small files is slow.
-_BATCHES_PER_THREAD = 16
+# A file of up to this many bytes is hashed in about the time that a tokenizer takes to load. Its
+# version is its plain checksum. A larger one is hashed in ranges, by many threads.
+_LARGEST_HASHED_WHOLE = 2**31
 _TIME_VERSION_PREFIX = "modified "
+_RANGES_VERSION_PREFIX = "ranges "
 
 
 class FileStamp(NamedTuple):
@@ -169,6 +163,11 @@ class InputFile(msgspec.Struct, frozen=True):
         return not self.version.startswith(_TIME_VERSION_PREFIX)
 
     @property
+    def is_hashed_in_ranges(self) -> bool:
+        """Whether it is so large that `versioned` hashes it with several threads."""
+        return self.size > _LARGEST_HASHED_WHOLE
+
+    @property
     def preset_format(self) -> "Format | None":
         """The format that reads its bytes as they are stored, or None if that is to be detected.
 
@@ -204,12 +203,23 @@ class InputFile(msgspec.Struct, frozen=True):
         Raises:
             TokenmillError: The file has changed since it was found.
         """
+        return self._versioned(by_time=by_time, in_ranges=self.is_hashed_in_ranges)
+
+    def versioned_like(self, recorded: "InputFile") -> "InputFile":
+        """Return this file with a `version` of the same kind as `recorded` has, to compare them.
+
+        Earlier releases hashed a file of any size in one piece. Raises as `versioned` does.
+        """
+        in_ranges = recorded.version.startswith(_RANGES_VERSION_PREFIX)
+        return self._versioned(by_time=not recorded.is_hashed, in_ranges=in_ranges)
+
+    def _versioned(self, *, by_time: bool, in_ranges: bool) -> "InputFile":
         if self.stamp is None or (self.copy and self.version):
             return self
         if by_time:
             version = f"{_TIME_VERSION_PREFIX}{self.stamp.mtime_ns}"
         else:
-            version = file_checksum(Path(self.path))
+            version = _content_version(self.path, in_ranges=in_ranges)
         if stamp_of(self.path) != self.stamp:
             raise self.changed_error()
         return msgspec.structs.replace(self, version=version)
@@ -232,7 +242,7 @@ class InputFile(msgspec.Struct, frozen=True):
             raise self.changed_error() from None
         if stamp == self.stamp:
             return stamp
-        if self.is_hashed and _cached_checksum(self.path, stamp) == self.version:
+        if self.is_hashed and _has_version(self.path, stamp, self.version):
             return stamp
         raise self.changed_error()
 
@@ -274,10 +284,17 @@ class FileList(NamedTuple):
         return cls("file", [ListedFile(os.path.basename(file.name), file)])
 
 
-@lru_cache(1024)
-def _cached_checksum(path: str, stamp: FileStamp) -> str:
-    """Return the checksum of the file at `path`. `stamp` is only part of the cache's key."""
+def _content_version(path: str, *, in_ranges: bool) -> str:
+    """Hash the file at `path`, in one piece or in parallel ranges, and return that as a version."""
+    if in_ranges:
+        return _RANGES_VERSION_PREFIX + checksum_of_ranges(Path(path))
     return file_checksum(Path(path))
+
+
+@lru_cache(1024)
+def _has_version(path: str, stamp: FileStamp, version: str) -> bool:
+    """Return True if the file's content hashes to `version`. `stamp` only keys the cache."""
+    return _content_version(path, in_ranges=version.startswith(_RANGES_VERSION_PREFIX)) == version
 
 
 def require_unchanged(files: Iterable[InputFile]) -> None:
@@ -286,19 +303,3 @@ def require_unchanged(files: Iterable[InputFile]) -> None:
         # A remote file is checked at the end of each read.
         if not (file.is_remote or file.is_left_out):
             file.require_unchanged()
-
-
-def with_versions(files: list[InputFile], *, preview: bool = False) -> list[InputFile]:
-    """Return the files with their `version` set, by hashing the local ones in parallel.
-
-    For a `preview` (`--limit`) of more than 1 GiB of input, modification times are used instead.
-    """
-    by_time = preview and sum(file.size for file in files) > _LARGEST_HASHED_PREVIEW
-    threads = min(usable_cpus() + _THREADS_WAITING, _MOST_THREADS)
-    batch_size = max(len(files) // (threads * _BATCHES_PER_THREAD), 1)
-
-    def version_batch(start: int) -> list[InputFile]:
-        return [file.versioned(by_time=by_time) for file in files[start : start + batch_size]]
-
-    with ThreadPoolExecutor(threads) as pool:
-        return list(chain.from_iterable(pool.map(version_batch, range(0, len(files), batch_size))))

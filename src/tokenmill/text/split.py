@@ -25,11 +25,12 @@ from tokenmill.runner.ledger import Ledger
 from tokenmill.sources.accounting import RecordCounts, read_rejections
 from tokenmill.sources.find import Inputs, find_files
 from tokenmill.sources.guesses import Guess, guesses_of_rerun
-from tokenmill.sources.input_file import InputFile, with_versions
+from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.records import TEXT_FIELDS, utf8
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.sources.spool import Spool
+from tokenmill.sources.versions import with_versions
 from tokenmill.text.chunk import Span, Splitter, room_for_text
 from tokenmill.text.split_shard import SplitShard, SplitShardResult
 from tokenmill.text.split_summary import SplitSummary, summarise_split

@@ -49,7 +49,8 @@ from tokenmill.runner.file_output import FileOutput
 from tokenmill.runner.job import Job
 from tokenmill.sources.find import find_files
 from tokenmill.sources.guesses import Guess, guess_lines
-from tokenmill.sources.input_file import require_unchanged, with_versions
+from tokenmill.sources.input_file import require_unchanged
+from tokenmill.sources.versions import with_versions
 
 
 class Decompiled(msgspec.Struct):

@@ -26,10 +26,11 @@ from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.sources.accounting import RecordCounts
 from tokenmill.sources.find import Inputs, find_files
 from tokenmill.sources.guesses import Guess
-from tokenmill.sources.input_file import InputFile, with_versions
+from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.sources.spool import Spool
+from tokenmill.sources.versions import with_versions
 from tokenmill.text.resolve import stopping_at, with_chosen_bos
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource
