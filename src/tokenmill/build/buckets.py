@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from tokenmill.core.thread_map import thread_map
 from tokenmill.dataset.tables import CHUNK, Table, concatenate, read_chunks, table_bytes, take
 
-# About how many entries a bucket gets, which bounds the memory of each thread.
+# About how many entries a bucket gets at most, which bounds the memory of each thread.
 BUCKET_ENTRIES = 2**19
+# Threads share that memory by using smaller buckets, unless there would be more than this many.
+# Each flush writes to every bucket's file.
+_MOST_SMALL_BUCKETS = 256
 
 
 class _Partitioned(NamedTuple):
@@ -53,7 +56,9 @@ class Buckets:
         It creates a temporary folder in `scratch`, which must exist and which the caller deletes.
         Up to `threads` buckets are worked on at once. The methods must be called from one thread.
         """
-        self._count = max(-(-expected // BUCKET_ENTRIES), 1)
+        smallest_bucket = min(expected // _MOST_SMALL_BUCKETS, BUCKET_ENTRIES)
+        self._bucket_entries = max(BUCKET_ENTRIES // threads, smallest_bucket, 1)
+        self._count = max(-(-expected // self._bucket_entries), 1)
         self._keys_per_bucket = min(-(-key_limit // self._count), 2**64 - 1)
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._threads = min(threads, self._count)
@@ -74,7 +79,7 @@ class Buckets:
             self._batches.append([])
         self._batches[-1].append(entries)
         self._entries_in_last_batch += len(entries)
-        if self._count > 1 and self._entries_in_last_batch >= BUCKET_ENTRIES:
+        if self._count > 1 and self._entries_in_last_batch >= self._bucket_entries:
             self._entries_in_last_batch = 0
             if len(self._batches) == self._threads:
                 self._flush()
@@ -156,7 +161,7 @@ class Buckets:
         def match_first_chunk(bucket: Iterator[Table]) -> tuple[_Matched, Iterator[Table]]:
             return _match(next(bucket), earlier=None), bucket
 
-        buckets = self._drain(2 * BUCKET_ENTRIES)
+        buckets = self._drain(2 * self._bucket_entries)
         for matched, other_chunks in thread_map(match_first_chunk, buckets, self._threads):
             yield matched.entries, matched.firsts
             # Only a bucket in which some key repeats very often has more than one chunk.

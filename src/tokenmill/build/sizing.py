@@ -17,7 +17,7 @@ _LONG_SHARD = 32 * 2**20
 _LARGE_RECORD = 2**14
 # With fewer documents each, threads spend more time passing the GIL around than they save.
 _FEWEST_DOCUMENTS_PER_THREAD = 2**18
-# Each thread holds about 50 MB, and more of them would only wait for the index to be written.
+# Each thread holds tens of megabytes, and more would mostly wait for the index to be written.
 _MOST_THREADS = 8
 
 
