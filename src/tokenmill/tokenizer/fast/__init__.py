@@ -21,5 +21,6 @@ They are supported by:
 
     probes: The probe texts.
     character_set: Finds the texts in a batch that contain certain characters.
+    character_verdicts: Shares the verdicts on new characters among workers and runs.
     report: `EngineReport`, which says what encoded how much.
 """

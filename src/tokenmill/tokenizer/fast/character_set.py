@@ -1,7 +1,8 @@
 """Find the texts in a batch that contain certain characters, without a loop over the texts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,15 +16,42 @@ _NOT_MEMBER = 1
 _MEMBER = 2
 
 
+class ClassifiedCharacters(msgspec.Struct, frozen=True):
+    """The characters whose membership in a set is decided. Each string is in code point order."""
+
+    members: str = ""
+    non_members: str = ""
+
+
+class NewCharacters:
+    """The characters of a batch that a `CharacterSet` has not seen before.
+
+    Attributes:
+        characters: Each of them once, in code point order.
+    """
+
+    def __init__(self, texts: TextBatch, unseen: NDArray[np.intp]) -> None:
+        """Collect the characters at the positions `unseen` of `texts.non_ascii_code_points`."""
+        code_points, first = np.unique(texts.non_ascii_code_points[unseen], return_index=True)
+        self.characters = _as_text(code_points)
+        self._texts = texts
+        self._first_positions = unseen[first]
+
+    def contexts(self) -> list[str]:
+        """Return a short excerpt around the first occurrence of each of the characters."""
+        offsets = self._texts.non_ascii_offsets(self._first_positions)
+        return [self._texts.context_at(offset) for offset in offsets.tolist()]
+
+
 class CharacterSet:
     """A set of non-ASCII characters, whose membership is decided when each is first seen.
 
     Args:
-        select_members: Is given a dict from each new character to a few characters of the text
-            around it, and returns those new characters that belong to the set.
+        select_members: Is given the new characters of a batch, and returns those of them that
+            belong to the set.
     """
 
-    def __init__(self, select_members: Callable[[dict[str, str]], Sequence[str]]) -> None:
+    def __init__(self, select_members: Callable[[NewCharacters], Iterable[str]]) -> None:
         self._select_members = select_members
         self._states = np.zeros(_CODE_POINT_COUNT, np.uint8)
 
@@ -42,25 +70,39 @@ class CharacterSet:
 
         unseen = candidates[self._states.take(code_points[candidates]) == _UNSEEN]
         if len(unseen):
-            self._classify(texts, unseen)
+            self._classify(NewCharacters(texts, unseen))
         members = candidates[self._states.take(code_points[candidates]) == _MEMBER]
         if not len(members):
             return set()
         return texts.indices_at(texts.non_ascii_offsets(members))
 
-    def _classify(self, texts: TextBatch, unseen: NDArray[np.intp]) -> None:
-        """Ask the `select_members` callback which new characters are in the set, and store that.
+    def _classify(self, new: NewCharacters) -> None:
+        """Ask the `select_members` callback which new characters are in the set, and store that."""
+        members = "".join(self._select_members(new))
+        self._states[_as_code_points(new.characters)] = _NOT_MEMBER
+        self._states[_as_code_points(members)] = _MEMBER
 
-        `unseen` holds the positions of those characters in `texts.non_ascii_code_points`.
-        """
-        new_code_points, first_occurrences = np.unique(
-            texts.non_ascii_code_points[unseen], return_index=True
+    def classified(self) -> ClassifiedCharacters:
+        """Return all the characters that are known to be in this set, or not to be."""
+        return ClassifiedCharacters(
+            members=_as_text(np.flatnonzero(self._states == _MEMBER)),
+            non_members=_as_text(np.flatnonzero(self._states == _NOT_MEMBER)),
         )
-        offsets = texts.non_ascii_offsets(unseen[first_occurrences])
-        contexts = {
-            chr(code_point): texts.context_at(offset)
-            for code_point, offset in zip(new_code_points.tolist(), offsets.tolist(), strict=True)
-        }
-        members = self._select_members(contexts)
-        self._states[new_code_points] = _NOT_MEMBER
-        self._states[[ord(character) for character in members]] = _MEMBER
+
+    def add_classified(self, classified: ClassifiedCharacters) -> None:
+        """Adopt what an equivalent set has decided, so that `select_members` is not asked again.
+
+        No character is ever removed from this set.
+        """
+        non_members = _as_code_points(classified.non_members)
+        unseen = non_members[self._states[non_members] == _UNSEEN]
+        self._states[unseen] = _NOT_MEMBER
+        self._states[_as_code_points(classified.members)] = _MEMBER
+
+
+def _as_text(code_points: NDArray[np.integer]) -> str:
+    return code_points.astype("<u4").tobytes().decode("utf-32-le")
+
+
+def _as_code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

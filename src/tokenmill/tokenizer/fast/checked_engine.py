@@ -2,7 +2,8 @@
 
 1. On first use, the tokenizer's forms for the fast engines are tried, fastest first. The first that
    gives the reference's ids on the probe texts is used, and is cached on disk.
-2. Each non-ASCII character is compared when it is first seen. See `probed_engine`.
+2. Each non-ASCII character is compared when it is first seen, and the verdict is cached on disk.
+   See `probed_engine`.
 3. A random sample of all text is encoded by the reference too.
 4. A mismatch or a crash is a fault. From then on the reference encodes everything, and the report
    tells the caller to encode the earlier text again.
@@ -53,7 +54,8 @@ class CheckedEngine:
             kind: The tokenizer, opened with its own library, which defines the correct ids.
             workload: Decides which fast engines are tried: none for `tiny`, fastokens for
                 `undivided`, and gigatoken before fastokens for `divided`.
-            cache: Where the tokenizer, as converted for a fast engine, is kept for later processes.
+            cache: Where the tokenizer's form for a fast engine, and the verdicts on characters, are
+                kept for other processes.
         """
         self._kind = kind
         self._workload = workload
@@ -72,11 +74,20 @@ class CheckedEngine:
 
         A fault of the fast engine stays in every later report. The random choice of texts to check
         starts over, so a shard's sample does not depend on earlier shards.
+
+        Since this is called between shards, it also shares the verdicts on new characters with
+        other processes, through the disk cache.
         """
+        self._exchange_verdicts()
         report = msgspec.structs.replace(self._report, fault=self._fault)
         self._report = EngineReport(self._kind.reference_name)
         self._random.seed(0)
         return report
+
+    def _exchange_verdicts(self) -> None:
+        """Have each loaded engine cache its verdicts on characters, and adopt the cached ones."""
+        for probed in self._engines.values():
+            probed.exchange_verdicts()
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> Encoded:
         """Return the ids of `texts`. Special tokens get their own ids only with `parse_special`.
@@ -100,6 +111,7 @@ class CheckedEngine:
             # The batch is counted again when it is retried.
             self._report.text_bytes -= texts.size
             self._workload = "undivided"
+            self._exchange_verdicts()
             # Drop every reference to gigatoken, so that its memory can be freed.
             self._engines = {}
             probed = None
@@ -148,7 +160,7 @@ class CheckedEngine:
                 and self._kind.fast_spec_serves_both_modes
             ):
                 shared = other_mode.engine
-                self._engines[parse_special] = ProbedEngine(shared, self._kind, parse_special)
+                self._engines[parse_special] = self._probe(shared, parse_special)
             else:
                 self._load(parse_special)
         return self._engines[parse_special] if self._use_fast else None
@@ -177,7 +189,7 @@ class CheckedEngine:
             self._engine_name = spec.engine
             try:
                 # No variable holds the engine, so one that fails is freed before the next loads.
-                probed = ProbedEngine(self._build_engine(spec), self._kind, parse_special)
+                probed = self._probe(self._build_engine(spec), parse_special)
             except TokenmillError:
                 raise
             except (EngineMismatch, ValueError, RuntimeError, OSError) as error:
@@ -196,6 +208,10 @@ class CheckedEngine:
         self._use_fast = False
         if fastokens_error:
             raise fastokens_error
+
+    def _probe(self, engine: FastEngine, parse_special: bool) -> ProbedEngine:
+        """Return `engine` as a `ProbedEngine`, or raise `EngineMismatch` if it fails the probes."""
+        return ProbedEngine(engine, self._kind, parse_special, self._cache)
 
     def _build_engine(self, spec: FastSpec) -> FastEngine:
         """Load and return the fast engine that `spec` names, without testing its ids.

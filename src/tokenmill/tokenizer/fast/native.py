@@ -74,7 +74,7 @@ class Gigatoken:
     def __init__(self, spec: FastSpec, kind: Kind) -> None:
         self._spec = spec
         self._kind = kind
-        self._nfc_sensitive = CharacterSet(lambda new: list(filter(_may_change_in_nfc, new)))
+        self._nfc_sensitive = CharacterSet(lambda new: filter(_may_change_in_nfc, new.characters))
         self._load()
 
     @cached_property
