@@ -16,7 +16,7 @@ The class and its data:
     encoded: `Encoded`, the ids that come out.
     token_bytes: Converts between one token's name and the bytes that it stands for.
     byte_table: Looks up the bytes and the positions of many ids at once.
-    cache: Keeps converted tokenizers on disk.
+    cache: Keeps converted tokenizers, and verdicts on their engines, on disk.
     literal_patterns: Searches a text for any of several tokens.
     word_ends: Finds the positions that no token of a byte-level tokenizer can span.
 

@@ -1,10 +1,10 @@
 """Cache a tokenizer's converted forms on disk, so that later processes start sooner."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
-from tokenmill.core.cache import CacheEntry, installation_key
+from tokenmill.core.cache import CacheEntry, Value, installation_key
 from tokenmill.core.hashing import checksum
 
 # A smaller tokenizer is converted as quickly as its cache entry is found.
@@ -12,7 +12,7 @@ _SMALLEST_CACHED_BYTES = 2**18
 
 
 class ConversionCache:
-    """Finds the cache entries of the tokenizer whose vocabulary files have these `contents`."""
+    """Finds the cache entries of the tokenizer whose files have these `contents`."""
 
     def __init__(self, contents: Iterable[bytes]) -> None:
         self._contents = list(contents)
@@ -33,6 +33,22 @@ class ConversionCache:
         if sum(map(len, self._contents)) < _SMALLEST_CACHED_BYTES:
             return None
         return CacheEntry(topic, self._checksums, _code_version(), *key)
+
+    def get(
+        self, topic: str, *key: object, kind: type[Value], compute: Callable[[], Value]
+    ) -> Value:
+        """Return a result from the cache, or else call `compute` and cache what it returns.
+
+        `topic` and `key` are as for `entry`. `kind` is the result's type, which msgspec must be
+        able to decode.
+        """
+        entry = self.entry(topic, *key)
+        result = entry.read(kind) if entry else None
+        if result is None:
+            result = compute()
+            if entry:
+                entry.write(result)
+        return result
 
 
 @cache

@@ -23,6 +23,7 @@ import msgspec
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
+from tokenmill.tokenizer.cache import ConversionCache
 from tokenmill.tokenizer.files.added_tokens import (
     assign_added_token_ids,
     declared_tokens,
@@ -126,7 +127,8 @@ class ConsolidatedFolder(NamedTuple):
 def consolidate_folder(files: Mapping[str, bytes], name: str) -> ConsolidatedFolder:
     """Merge a folder's configuration into its tokenizer.json, as transformers would apply it.
 
-    Other vocabulary formats are converted to a tokenizer.json where needed. Nothing is written.
+    Other vocabulary formats are converted to a tokenizer.json where needed. The folder is not
+    changed, and the result is cached on disk.
 
     Args:
         files: The content of each file, under its standard name. It is not changed.
@@ -139,10 +141,30 @@ def consolidate_folder(files: Mapping[str, bytes], name: str) -> ConsolidatedFol
     Raises:
         TokenmillError: The files are malformed, or do not say how to split text into words.
     """
+    cached = ConversionCache(files.values()).get(
+        "folders",
+        list(files),
+        kind=ConsolidatedFolder,
+        compute=lambda: _consolidate_for_cache(files, name),
+    )
+    all_contents = {file: content or files[file] for file, content in cached.files.items()}
+    return cached._replace(files=all_contents)
+
+
+def _consolidate_for_cache(files: Mapping[str, bytes], name: str) -> ConsolidatedFolder:
+    """Return the result of `consolidate_folder`, but with `b""` for each file that is unchanged.
+
+    Usually the large tokenizer.json is one of those, and the cache then needs no copy of it.
+    """
     try:
-        return _FolderConsolidator(files, name).consolidate()
+        folder = _FolderConsolidator(files, name).consolidate()
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TokenmillError(f"{name} is not a usable tokenizer: {error}") from None
+    changed_contents = {
+        file: b"" if content == files.get(file) else content
+        for file, content in folder.files.items()
+    }
+    return folder._replace(files=changed_contents)
 
 
 class _FolderConsolidator:

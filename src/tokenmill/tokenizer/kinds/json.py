@@ -43,11 +43,13 @@ class _CompactJson(msgspec.Struct):
         content: An equivalent tokenizer.json, in the form that loads fastest.
         vocab_size: The largest id plus one, which otherwise takes loading the reference.
         unknown_token: The model's unknown token, or None.
+        added_token_ids: The id that the reference gives each added token, or None if it has none.
     """
 
     content: bytes
     vocab_size: int
     unknown_token: str | None
+    added_token_ids: dict[str, int | None]
 
 
 class JsonKind(Kind):
@@ -119,7 +121,7 @@ class JsonKind(Kind):
 
     @cached_property
     def _compact(self) -> _CompactJson:
-        """A struct with the minified file as `content`, its `vocab_size` and its `unknown_token`.
+        """The minified file, and the facts about it that otherwise take loading the reference.
 
         It comes from the disk cache. On a miss, the `tokenizers.Tokenizer` is loaded to work it
         out, and is kept as `self.reference`. The result is then written to the cache, unless the
@@ -137,7 +139,8 @@ class JsonKind(Kind):
         # Ids are distinct, so if all those below the count are used, there is no larger one.
         has_gaps = None in map(reference.id_to_token, range(token_count))
         vocab_size = len(self.tokens) if has_gaps else token_count
-        compact = _CompactJson(content, vocab_size, self._find_unknown_token())
+        added_token_ids = {token: reference.token_to_id(token) for token in self.added_tokens}
+        compact = _CompactJson(content, vocab_size, self._find_unknown_token(), added_token_ids)
         if entry:
             entry.write(compact)
         return compact
@@ -171,6 +174,9 @@ class JsonKind(Kind):
         return self._compact.vocab_size
 
     def token_to_id(self, token: str) -> int | None:
+        # A driver that only looks up the EOS and the BOS need not load the reference.
+        if token in self._compact.added_token_ids:
+            return self._compact.added_token_ids[token]
         token_id: int | None = self.reference.token_to_id(token)
         return token_id
 

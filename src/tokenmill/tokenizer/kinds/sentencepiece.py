@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
+from tokenmill.tokenizer.cache import ConversionCache
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.fast.candidates import candidate_specs
 from tokenmill.tokenizer.fast.fast_spec import FastSpec, Workload
@@ -100,8 +101,17 @@ class SentencePieceKind(Kind):
         """Convert the model to a tokenizer.json that starts every text with `prefix_ids`.
 
         Returns `{"tokenizer.json": content}`, or `{}` if a conversion might give other ids than the
-        model. Nothing is written, and this tokenizer is not changed.
+        model. The result is cached on disk. This tokenizer is not changed.
         """
+        return ConversionCache([self._content]).get(
+            "sentencepiece",
+            list(prefix_ids),
+            kind=dict[str, bytes],
+            compute=lambda: self._convert_with_prefix(prefix_ids),
+        )
+
+    def _convert_with_prefix(self, prefix_ids: Sequence[int]) -> dict[str, bytes]:
+        """Return the result of `files_with_prefix`, without using the cache."""
         if not converts_exactly(parse_model(self._content)):
             return {}
         prefix = [(self.id_to_token(token_id) or "", token_id) for token_id in prefix_ids]
