@@ -277,17 +277,47 @@ def test_an_extended_llama_needs_its_new_tokens_only_on_lines_that_spell_them(
     assert quick.take_report().name == "gigatoken"
 
 
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_swapped_punctuation_changes_no_id(parse_special, real_tokenizer, tmp_path):
+    spec = Tokenizer.load(real_tokenizer("llama")).file_kind.as_spec()
+    built = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    built.add_tokens([AddedToken("f_(", normalized=False)])
+    built.add_special_tokens([AddedToken("<|im_end|>", normalized=False)])
+    built.encode_special_tokens = not parse_special
+    # JSON may write any character as an escape sequence.
+    content = built.to_str().replace('"__"', '"\\u005f_"')
+    tokenizer = Tokenizer({"tokenizer.json": content.encode()}, "llama").for_workload("divided")
+
+    parts = [*"!?_() \n;f1", "self", "__", "<|im_end|>", "<|im!end|>", "f!?"]
+    chance = random.Random(0)
+    texts = ["".join(chance.choices(parts, k=chance.randint(0, 10))) for _ in range(2000)]
+    encoded = tokenizer.encode_batch(texts, parse_special=parse_special)
+    expected = built.encode_batch_fast(texts, add_special_tokens=False)
+    assert [t for n, t in enumerate(texts) if encoded.of(n).tolist() != expected[n].ids] == []
+    assert tokenizer._engine._engines[parse_special].engine.spec.swaps_punctuation
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_gpt2_loads_from_ranks_despite_the_eos_in_its_vocabulary(parse_special, real_tokenizer):
+    tokenizer = Tokenizer.load(real_tokenizer("gpt2")).for_workload("divided")
+    ids = tokenizer.encode("a<|endoftext|>", parse_special=parse_special)
+    assert ids == ([64, 50256] if parse_special else [64, 27, 91, 437, 1659, 5239, 91, 29])
+    assert tokenizer._engine._engines[parse_special].engine.spec.tiktoken_scheme == "gpt2"
+
+
 def test_an_engine_whose_cache_has_grown_is_made_anew(tiny, monkeypatch):
     monkeypatch.setattr(native, "_BYTES_BETWEEN_CHECKS", 1000)
+    monkeypatch.setattr(native, "_BYTES_BEFORE_BASELINE", 0)
     monkeypatch.setattr(native, "_MOST_NON_ASCII_CHARACTERS_PER_BYTE", 1)  # as the probes are
     monkeypatch.setattr(native, "resident_bytes", count(1, 2**25).__next__)
+    monkeypatch.setattr(native, "word_cache_allowance", lambda resident: 56 * 2**20)
     tokenizer = Tokenizer.load(tiny).for_workload("divided")
     loads = []
     load = native.Gigatoken._load
     monkeypatch.setattr(native.Gigatoken, "_load", lambda self: loads.append(load(self)))
     for text in sentences(300):
         assert tokenizer.encode(text) == tokenizer.file_kind.encode([text], False).ids.tolist()
-    assert 2 < len(loads) < 12 and tokenizer.take_report().name == "gigatoken"
+    assert 2 < len(loads) < 18 and tokenizer.take_report().name == "gigatoken"
 
 
 def test_text_without_spaces_moves_on_to_fastokens(tiny, monkeypatch):

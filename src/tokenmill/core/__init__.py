@@ -10,6 +10,6 @@
 - Computation: `counters` (tallies that workers add up), `permutation` (seeded shuffles),
   `arrays` (NumPy helpers), `scratch` (arrays too large for memory) and `jinja_sandbox`
   (rendering of untrusted templates).
-- The process: `lazy` (imports on first use), `cpus` (how many it may use), `memory` and
-  `thread_map` (a lazy `map` in threads).
+- The process: `lazy` (imports on first use), `cpus` (how many it may use), `memory`, `cgroups`
+  (where a container's limits on both are found) and `thread_map` (a lazy `map` in threads).
 """

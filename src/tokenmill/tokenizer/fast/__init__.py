@@ -7,6 +7,7 @@ what a tokenizer.json can say, so a tokenizer is first rewritten into equivalent
     candidates: Lists a tokenizer's forms, fastest first.
     for_fastokens, for_gigatoken: Make the forms for each engine.
     single_regex: Replaces several pre-tokenizer stages by one pattern.
+    punctuation_swap: Makes gigatoken cut source code into words that repeat more often.
 
 A batch of texts then passes down through four layers, and its ids come back up:
 
@@ -22,5 +23,6 @@ They are supported by:
     probes: The probe texts.
     character_set: Finds the texts in a batch that contain certain characters.
     character_verdicts: Shares the verdicts on new characters among workers and runs.
+    word_cache: Decides how much memory gigatoken's cache of words may take.
     report: `EngineReport`, which says what encoded how much.
 """

@@ -216,16 +216,19 @@ class CheckedEngine:
     def _build_engine(self, spec: FastSpec) -> FastEngine:
         """Load and return the fast engine that `spec` names, without testing its ids.
 
-        fastokens releases the GIL while it builds, so the tokenizer's own library is loaded in a
-        thread meanwhile.
+        The tokenizer's own library is loaded too. fastokens releases the GIL while it builds, so
+        that is done in a thread meanwhile. gigatoken does not, and nor does `tokenizers`.
         """
-        if spec.engine != "fastokens":
-            return FastEngine(spec, self._kind)
 
         def load_reference() -> None:
             # Any error is raised again when the probes need the reference.
             with suppress(TokenmillError):
                 self._kind.token_to_id("")
+
+        if spec.engine != "fastokens":
+            # In this order, the engine reuses the memory that parsing the reference has freed.
+            load_reference()
+            return FastEngine(spec, self._kind)
 
         loader = threading.Timer(_REFERENCE_LOAD_DELAY_SECONDS, load_reference)
         loader.start()

@@ -30,6 +30,7 @@ class FastSpec(msgspec.Struct, frozen=True):
             a line that starts with one of them is kept together with the line before it.
         divider_id: For gigatoken, the made-up id of the `DIVIDER` between texts.
         needs_nfc: For gigatoken, whether texts must first be normalized to NFC.
+        swaps_punctuation: For gigatoken, whether texts must first go through `swap_punctuation`.
         tiktoken_scheme: For a rank file, gigatoken's name for the split pattern.
         added_token_ids: For a rank file, the id of each added token.
     """
@@ -44,5 +45,6 @@ class FastSpec(msgspec.Struct, frozen=True):
     line_continuations: str = ""
     divider_id: int = 0
     needs_nfc: bool = False
+    swaps_punctuation: bool = False
     tiktoken_scheme: str | None = None
     added_token_ids: dict[str, int] = {}

@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenmill.tokenizer.fast.fast_spec import DummyPrefix, FastSpec
+from tokenmill.tokenizer.fast.punctuation_swap import SWAPPED_CHARACTERS, with_swapped_punctuation
 from tokenmill.tokenizer.files.hidden_tokens import hidden_name
 from tokenmill.tokenizer.files.pretokenizers import GPT2, split_stage
 from tokenmill.tokenizer.files.spec import (
@@ -33,8 +34,6 @@ from tokenmill.tokenizer.token_bytes import SPACE, token_bytes
 
 # gigatoken's name for each split pattern that it accepts with a rank file.
 _SCHEME_OF_REGEX = {PATTERNS[name]: name for name in ("gpt2", "qwen2", "o200k")}
-# A rank file only saves enough loading time for a vocabulary with more tokens than this.
-_LARGEST_VOCAB_WITHOUT_RANKS = 2**16
 _BYTE_TOKEN_COUNT = 256
 
 # Finds a token that spans two words: one with a space after some other character.
@@ -50,8 +49,8 @@ _ADD_PREFIX_STEP = {"type": "Prepend", "prepend": SPACE}
 def byte_level_specs(spec: Spec, kind: Kind, parse_special: bool) -> Iterator[FastSpec]:
     """Yield versions of a byte-level BPE for the gigatoken engine to load, fastest first.
 
-    A large vocabulary comes first as a tiktoken rank file, if possible, and then as a
-    tokenizer.json. Nothing is yielded for a tokenizer with settings that the engine would ignore.
+    It comes first as a tiktoken rank file, if possible, and then as a tokenizer.json. Nothing is
+    yielded for a tokenizer with settings that the engine would ignore.
 
     Args:
         spec: A tokenizer.json dict with only its `added_tokens`, `normalizer`, `pre_tokenizer` and
@@ -68,7 +67,7 @@ def byte_level_specs(spec: Spec, kind: Kind, parse_special: bool) -> Iterator[Fa
 
     scheme = _SCHEME_OF_REGEX.get(regexes[0]) if len(regexes) == 1 else None
     strips_spaces = any(token.get("lstrip") or token.get("rstrip") for token in added)
-    if scheme and not strips_spaces and kind.vocab_size > _LARGEST_VOCAB_WITHOUT_RANKS:
+    if scheme and not strips_spaces:
         rank_file = _as_rank_file(spec)
         if rank_file:
             yield FastSpec(
@@ -114,6 +113,8 @@ def _as_rank_file(spec: Spec) -> bytes | None:
     makes the next id from two earlier ones, and each token's bytes are merged into that token.
 
     The result is the file's content, with a line for each token: its bytes in base64, and its id.
+    Tokens after the last merged one, such as GPT-2's `<|endoftext|>`, are left out, since the model
+    never produces them.
     """
     from tokenizers.models import BPE
 
@@ -121,7 +122,13 @@ def _as_rank_file(spec: Spec) -> bytes | None:
     ids = model["vocab"]
     merges = [(left, right) for left, right in merge_pairs(model)]
     tokens = sorted(ids, key=ids.get)
+    # With `ignore_merges`, a word that is in the vocabulary needs no merge.
+    if not model.get("ignore_merges"):
+        tokens = tokens[: _BYTE_TOKEN_COUNT + len(merges)]
 
+    first_tokens = [token_bytes(token, byte_level=True) for token in tokens[:_BYTE_TOKEN_COUNT]]
+    if sorted(first_tokens) != [bytes([byte]) for byte in range(_BYTE_TOKEN_COUNT)]:
+        return None
     if tokens[_BYTE_TOKEN_COUNT:] != list(map("".join, merges)):
         return None
     has_unused_ids = ids[tokens[-1]] != len(tokens) - 1
@@ -149,6 +156,13 @@ def byte_fallback_specs(spec: Spec, kind: Kind, parse_special: bool) -> Iterator
         kind: The same tokenizer, opened with its own library.
         parse_special: Whether special tokens in a text are to get their own ids.
     """
+    forms = _byte_fallback_forms(spec, kind, parse_special)
+    can_swap = all(kind.token_to_id(character) is not None for character in SWAPPED_CHARACTERS)
+    return map(with_swapped_punctuation, forms) if can_swap else forms
+
+
+def _byte_fallback_forms(spec: Spec, kind: Kind, parse_special: bool) -> Iterator[FastSpec]:
+    """Yield the forms of `byte_fallback_specs`, before their punctuation is swapped."""
     added = _added_tokens_to_match(spec, kind, parse_special)
     if added is None:
         return

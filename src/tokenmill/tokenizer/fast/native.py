@@ -13,6 +13,8 @@ from tokenmill.core.memory import resident_bytes, return_freed_memory
 from tokenmill.tokenizer.encoded import Encoded
 from tokenmill.tokenizer.fast.character_set import CharacterSet
 from tokenmill.tokenizer.fast.fast_spec import FastSpec
+from tokenmill.tokenizer.fast.punctuation_swap import swap_punctuation
+from tokenmill.tokenizer.fast.word_cache import word_cache_allowance
 from tokenmill.tokenizer.kinds.kind import Kind
 from tokenmill.tokenizer.literal_patterns import any_of
 from tokenmill.tokenizer.text_batch import DIVIDER, TextBatch
@@ -21,8 +23,9 @@ from tokenmill.tokenizer.text_batch import DIVIDER, TextBatch
 # exceeds a limit of the regex library.
 _SINGLE_TEXT_ERRORS = re.compile("has no token in vocabulary|PCRE2.*limit")
 
-_LARGEST_WORD_CACHE_BYTES = 56 * 2**20
 _BYTES_BETWEEN_CHECKS = 4 * 2**20
+# The process is first measured when the probes are over, but the word cache is still nearly empty.
+_BYTES_BEFORE_BASELINE = 2**18
 # With more than this, the text is mostly in a script such as Chinese, at three bytes a character.
 _MOST_NON_ASCII_CHARACTERS_PER_BYTE = 1 / 6
 
@@ -103,7 +106,7 @@ class Gigatoken:
         self._encoded_bytes = 0
         self._non_ascii_characters = 0
         self._encoded_bytes_at_last_check = 0
-        self._memory_at_first_check = 0
+        self._memory_limit = 0
 
     def prepare(self, texts: TextBatch) -> tuple[TextBatch, set[int]]:
         """Get a batch ready for `encode`, by normalizing it to NFC if the tokenizer does that.
@@ -141,7 +144,8 @@ class Gigatoken:
             SwitchToFastokens: The text so far is of a kind that fastokens encodes faster.
         """
         self._limit_word_cache(texts)
-        ids = self._native.encode(texts.joined)
+        joined = swap_punctuation(texts.joined) if self._spec.swaps_punctuation else texts.joined
+        ids = self._native.encode(joined)
         if len(texts) == 1:
             return Encoded(ids, np.array([0, len(ids)], np.int64))
 
@@ -151,7 +155,7 @@ class Gigatoken:
         return Encoded(delete_at(ids, dividers), np.append(0, ends[: len(texts)]))
 
     def _limit_word_cache(self, texts: TextBatch) -> None:
-        """Count the size of `texts`, and every 4 MiB reload the engine if memory has grown much.
+        """Count the size of `texts`, and every 4 MiB reload the engine if its cache is too large.
 
         gigatoken caches every word that it has seen, and only a new engine has an empty cache.
 
@@ -166,14 +170,18 @@ class Gigatoken:
                 raise SwitchToFastokens
 
             self._encoded_bytes_at_last_check = self._encoded_bytes
-            # Where memory cannot be measured, the amount of text stands in for it.
-            memory = resident_bytes() or self._encoded_bytes
-            if not self._memory_at_first_check:
-                self._memory_at_first_check = memory
-            if memory > self._memory_at_first_check + _LARGEST_WORD_CACHE_BYTES:
+            if self._memory_used() > self._memory_limit:
                 self._load()
+
+        if not self._memory_limit and self._encoded_bytes + texts.size >= _BYTES_BEFORE_BASELINE:
+            baseline = self._memory_used()
+            self._memory_limit = baseline + word_cache_allowance(baseline)
         self._encoded_bytes += texts.size
         self._non_ascii_characters += len(texts.non_ascii_code_points)
+
+    def _memory_used(self) -> int:
+        """Return the process's size, or where that is unknown, that of the text since the load."""
+        return resident_bytes() or self._encoded_bytes
 
 
 def _may_change_in_nfc(character: str) -> bool:
