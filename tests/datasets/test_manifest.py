@@ -21,8 +21,9 @@ KEYS = {
     "fields.unread": "name records file line may_matter",
     "guesses": "kind file detail",
     "splits": "documents tokens trained_tokens rows padding longest_document",
-    "sources": "name weight tokens share epochs withheld left_out asked_epochs total_epochs",
-    "stage": "number after position",
+    "sources": "name weight tokens share epochs withheld left_out asked_epochs total_epochs "
+    "repeated_tokens unused_tokens",
+    "stage": "number after position most_tokens_without_repeats",
     "test_sets": "name items found share records unusable fields",
     "invocation": "words directory listed files unrepeatable",
     "invocation.files": "size checksum",

@@ -5,6 +5,7 @@ What was trained on is counted here token by token, from the rows that a real `L
 
 import json
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -91,6 +92,9 @@ def check_stage(folder, summary, available, used):
         assert source.epochs == pytest.approx(source.tokens / len(tokens))
         if summary.stage:
             assert source.total_epochs == pytest.approx(sum(after.values()) / len(tokens))
+            newly_used = sum(bool(taken[token]) and not used[token] for token in tokens)
+            assert source.repeated_tokens == source.tokens - newly_used
+            assert source.unused_tokens == sum(not uses for uses in after.values())
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -184,7 +188,7 @@ def test_a_new_source_cannot_train_on_earlier_validation(tiny, here):
     held_out = {line for _, line, _ in all_tokens("web", "val")}
     tokenmill.pretrain(write_texts(here / "copy.jsonl", sentences(60, seed=1)), tiny, "copy", val=0)
     tokenmill.mix({"code": 1}, "second", after="web")
-    summary = tokenmill.mix({"copy": 1}, "third", after="second")
+    summary = tokenmill.mix({"copy": "1x"}, "third", after="second")
     assert summary.sources[0].withheld == len(held_out) > 0
     assert not held_out & {line for _, line, _ in all_tokens("third")}
 
@@ -346,3 +350,64 @@ def test_a_missed_total_is_reported(here, caplog):
     tokens = summary.splits["train"].tokens
     assert f"{tokens:,} training tokens, for 2,500 asked" in summary.describe()
     assert f"{tokens:,} training tokens instead of --tokens 2,500" in caplog.text
+
+
+def repeats_in(*stages):
+    """Return how many tokens of these stages were already in one of them."""
+    uses = sum(map(all_tokens, stages), Counter())
+    return uses.total() - len(uses)
+
+
+def test_a_repeat_is_reported_with_the_largest_size_that_avoids_it(here, caplog):
+    weights = {"web": 0.485, "code": 0.265}
+    tokenmill.mix(weights, "main", tokens=1000)
+    tokenmill.mix(weights, "large", tokens=9000, after="main")
+    counts = re.findall(r"repeats ([\d,]+) tokens", caplog.text)
+    assert sum(int(count.replace(",", "")) for count in counts) == repeats_in("main", "large") > 0
+
+    advised = int(re.search(r"avoids this is --tokens (\d+)", caplog.text)[1])
+    caplog.clear()
+    summary = tokenmill.mix(weights, "advised", tokens=advised, after="main")
+    assert "repeats" not in caplog.text
+    assert repeats_in("main", "advised") == 0
+    assert min(source.unused_tokens for source in summary.sources) == 0
+
+    tokenmill.mix(weights, "default", after="main")
+    assert all_tokens("default") == all_tokens("advised")
+
+
+def test_the_default_size_leaves_room_for_sources_in_epochs(here):
+    tokenmill.mix({"web": 1, "code": 1}, "main", tokens=1000)
+    summary = tokenmill.mix({"web": "0.25x", "code": 0.3}, "next", after="main")
+    assert repeats_in("main", "next") == 0
+    assert summary.sources[1].unused_tokens == 0
+
+
+def test_a_source_that_is_used_up_is_repeated_only_on_request(here, caplog):
+    with pytest.raises(TokenmillError, match=r"left web no unused tokens.*pass --tokens"):
+        tokenmill.mix({"web": 1, "code": 1}, "next", after="web")
+    tokenmill.mix({"web": 1, "code": 1}, "next", after="web", tokens=1000)
+    assert f"web repeats {repeats_in('web', 'next'):,} tokens" in caplog.text
+    assert "leave it out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("epochs", "shown"), [(1, "1.00"), (1.003, "1.003"), (1.00002, "1.00002"), (0.998, "0.998")]
+)
+def test_only_exactly_one_epoch_is_shown_as_one(epochs, shown, here):
+    summary = tokenmill.mix({"code": 1}, "next", after="web")
+    summary.sources[0].total_epochs = epochs
+    assert dict(zip(*summary.source_table(), strict=True))["total epochs"] == shown
+
+
+@pytest.mark.parametrize("pack", ["concat", "best-fit"])
+def test_the_guides_margin_and_a_state_give_exact_steps_and_lose_nothing(pack, here):
+    steps, batch_size, seq_len = 20, 2, 32
+    margin = sum(open_dataset(name).info.longest_document for name in ("web", "code")) // 2
+    tokens = steps * batch_size * seq_len + margin
+    for seed in range(8):
+        tokenmill.mix({"web": 1, "code": 2}, f"main{seed}", tokens=tokens, seed=seed, pack=pack)
+        assert len(open_dataset(f"main{seed}")) >= steps * batch_size
+    state, trained = train_until("main0", steps, batch_size=batch_size)
+    tokenmill.mix({"web": 1}, "web-rest", after="main0", state=state)
+    assert all_tokens("web-rest") == all_tokens("web") - trained

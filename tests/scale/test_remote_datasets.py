@@ -191,7 +191,7 @@ def test_every_command_takes_a_url_and_keeps_no_secret(web, local, tmp_path, cap
         tokenmill.inspect(secret, step=0, batch_size=2, seed=0),
         tokenmill.verify(secret),
         tokenmill.repack(secret, tmp_path / "repacked"),
-        tokenmill.mix(f"{secret}=1", tmp_path / "mixed", after=secret),
+        tokenmill.mix(f"{secret}=1x", tmp_path / "mixed", after=secret),
         tokenmill.export(secret, tmp_path / "text", format="jsonl"),
         tokenmill.inspect(tmp_path / "mixed"),
     ]

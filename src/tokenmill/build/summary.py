@@ -25,6 +25,9 @@ LEAKED_FILES = "training_files_also_in_validation"
 
 # A few large documents or groups can put this much more of the tokens in validation by chance.
 _TOLERATED_EXTRA_VALIDATION = 0.2
+# A smaller excess is reported if it is both this share of what was asked for, and this many tokens.
+_NOTABLE_EXCESS_SHARE = 0.5
+_NOTABLE_EXCESS_TOKENS = 100_000
 _MOST_FIELDS_SHOWN = 4
 
 # A heading, and then a row of cells for each entry.
@@ -78,23 +81,34 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
 
     def source_table(self) -> SummaryTable:
         """Return a table of what each source of a mix contributes, under a row of column names."""
-        epoch_headings = ["epochs", "total epochs"] if self.stage else ["epochs"]
+        stage_headings = ["total epochs", "repeated", "unused"] if self.stage else []
         rows: SummaryTable = [
-            ("source", "weight", "tokens", "share", *epoch_headings, "withheld", "left out")
+            (
+                "source",
+                "weight",
+                "tokens",
+                "share",
+                "epochs",
+                *stage_headings,
+                "withheld",
+                "left out",
+            )
         ]
         for source in self.sources:
             asked = f"{source.asked_epochs:g}x" if source.asked_epochs else f"{source.weight:g}"
             share = f"{source.share:.2%}"
-            epochs = [f"{source.epochs:.2f}"]
+            stage_cells: list[object] = []
             if source.total_epochs is not None:
-                epochs.append(f"{source.total_epochs:.2f}")
+                total_epochs = format_epochs(source.total_epochs)
+                stage_cells = [total_epochs, source.repeated_tokens, source.unused_tokens]
             rows.append(
                 (
                     source.name,
                     asked,
                     source.tokens,
                     share,
-                    *epochs,
+                    format_epochs(source.epochs),
+                    *stage_cells,
                     source.withheld,
                     source.left_out,
                 )
@@ -178,6 +192,14 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
         if self.test_sets:
             lines += ["", table(self.test_set_table())]
         return "\n".join(lines)
+
+
+def format_epochs(epochs: float) -> str:
+    """Format `epochs` with two decimals, or with more if it would otherwise look like exactly 1."""
+    decimals = 2
+    while epochs != 1 and round(epochs, decimals) == 1:
+        decimals += 1
+    return f"{epochs:.{decimals}f}"
 
 
 def summarise(
@@ -272,10 +294,14 @@ def warn_of_splits(summary: DatasetSummary, val: float, group_by: str | None) ->
             "Lower --val, or divide the input into more documents."
         )
         return
-    share = validation.tokens / (validation.tokens + training.tokens)
-    if share > 2 * val + _TOLERATED_EXTRA_VALIDATION:
+    tokens = validation.tokens + training.tokens
+    share = validation.tokens / tokens
+    asked_tokens = val * tokens
+    notable_excess = max(_NOTABLE_EXCESS_SHARE * asked_tokens, _NOTABLE_EXCESS_TOKENS)
+    has_notable_excess = validation.tokens - asked_tokens > notable_excess
+    if has_notable_excess or share > 2 * val + _TOLERATED_EXTRA_VALIDATION:
         warn(
-            f"Validation has {share:.0%} of the tokens, for --val {val:g}.{grouping} "
+            f"Validation has {100 * share:.3g}% of the tokens, for --val {val:g}.{grouping} "
             "Another --val-seed draws it again."
         )
 

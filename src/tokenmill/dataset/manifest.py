@@ -177,6 +177,8 @@ class SourceShare(msgspec.Struct):
         left_out: Its documents that `--dedup`, `--exclude` and the limits on length removed.
         asked_epochs: The epochs that were asked for, if it was given in epochs.
         total_epochs: With `--after`, its epochs in this stage and all earlier ones together.
+        repeated_tokens: With `--after`, how many of its `tokens` go into a further epoch.
+        unused_tokens: With `--after`, how many tokens it has left that no stage has used.
     """
 
     name: str
@@ -188,6 +190,8 @@ class SourceShare(msgspec.Struct):
     left_out: int = 0
     asked_epochs: float | None = None
     total_epochs: float | None = None
+    repeated_tokens: int | None = None
+    unused_tokens: int | None = None
 
 
 class StageInfo(msgspec.Struct):
@@ -197,11 +201,14 @@ class StageInfo(msgspec.Struct):
         number: Which stage it is. The first stage, which has no `StageInfo`, is number 1.
         after: The earlier stage's folder, as it was given.
         position: How many of that stage's rows had been given out, or None for exactly all.
+        most_tokens_without_repeats: The largest `--tokens` at which no source with a weight is
+            repeated. None if no source has a weight, or if one of those has no unused tokens.
     """
 
     number: int
     after: str
     position: int | None
+    most_tokens_without_repeats: int | None = None
 
 
 class FoundShare(msgspec.Struct):

@@ -48,6 +48,7 @@ from tokenmill.tools.mixing.shares import (
     Share,
     read_shares,
     warn_if_total_is_missed,
+    warn_of_repeats,
     warn_of_shares,
 )
 from tokenmill.tools.mixing.sources import MixSource, check_tokenizers, place_shards
@@ -107,7 +108,8 @@ def mix(
             epochs, as in books=2x.
         tokens: The total number of training tokens, such as 400k, 2.5B or 1e9. Sources that are
             given in epochs get their tokens first, and the weights divide the rest. Default: the
-            tokens of those epochs, plus as many as the weighted sources have not yet used.
+            tokens of those epochs, plus as many as the weighted sources have. With --after, the
+            default is the most at which no weighted source repeats.
         after: The dataset of the previous stage. Everything that it and the stages before it
             trained on counts as used.
         state: The loader's saved state, as a JSON file, if training on the previous stage stopped
@@ -188,6 +190,8 @@ def mix(
     if decontaminator:  # since a finished run, the test sets' folder may have gained a skipped file
         summary.guesses = sorted({*summary.guesses, *decontaminator.guesses})
     warn_of_shares(summary.sources)
+    if summary.stage:
+        warn_of_repeats(summary.sources, summary.stage)
     warn_if_total_is_missed(summary.splits["train"].tokens, mix_options.tokens)
     return summary
 

@@ -21,7 +21,7 @@ from tokenmill.core.scratch import scratch_array
 from tokenmill.dataset.manifest import Manifest, SourceShare
 from tokenmill.dataset.tables import SPAN, Table
 from tokenmill.tools.length_limits import LengthLimits
-from tokenmill.tools.mixing.shares import Share, target_tokens
+from tokenmill.tools.mixing.shares import Share, most_tokens_without_repeats, target_tokens
 from tokenmill.tools.mixing.sources import MixSource
 from tokenmill.tools.mixing.usage import TokenUsage, UsedPieces
 
@@ -200,10 +200,19 @@ def write_training(
     are in the order of `pools`. `total_tokens` is the value of `--tokens`, or None for the default.
     Raises `TokenmillError` if that is too few tokens for a single document, or leaves none for the
     weighted sources. `cores` is the value of `--workers`.
+
+    In a later stage, it also sets `manifest.stage.most_tokens_without_repeats`,
+    which is the default, and raises if a weighted source is used up and `total_tokens` is None.
     """
     epoch_tokens = [pool.tokens for pool in pools]
-    unused_tokens = [pool.unused_tokens for pool in pools]
-    targets = target_tokens(shares, epoch_tokens, unused_tokens, total_tokens)
+    if stage := manifest.stage:
+        unused_tokens = [pool.unused_tokens for pool in pools]
+        most_tokens = most_tokens_without_repeats(shares, epoch_tokens, unused_tokens)
+        stage.most_tokens_without_repeats = most_tokens
+        if total_tokens is None:
+            _require_unused_tokens(pools, shares)
+            total_tokens = most_tokens
+    targets = target_tokens(shares, epoch_tokens, total_tokens)
     expected_documents = sum(
         pool.documents * target // pool.tokens for pool, target in zip(pools, targets, strict=True)
     )
@@ -218,8 +227,10 @@ def write_training(
             f"{sum(targets):,} tokens are too few for one document. Raise --tokens, or the epochs."
         )
     indexer.write()
-    return [
-        SourceShare(
+
+    sources = []
+    for pool, share, tokens in zip(pools, shares, drawn_tokens, strict=True):
+        source = SourceShare(
             name=pool.name,
             weight=share.weight,
             tokens=tokens,
@@ -228,7 +239,20 @@ def write_training(
             withheld=pool.withheld,
             left_out=pool.left_out,
             asked_epochs=share.epochs or None,
-            total_epochs=(pool.used_tokens + tokens) / pool.tokens if manifest.stage else None,
         )
-        for pool, share, tokens in zip(pools, shares, drawn_tokens, strict=True)
-    ]
+        if manifest.stage:
+            source.total_epochs = (pool.used_tokens + tokens) / pool.tokens
+            source.repeated_tokens = max(tokens - pool.unused_tokens, 0)
+            source.unused_tokens = max(pool.unused_tokens - tokens, 0)
+        sources.append(source)
+    return sources
+
+
+def _require_unused_tokens(pools: list[DocumentPool], shares: list[Share]) -> None:
+    """Raise `TokenmillError` if the earlier stages used up a source that has a weight."""
+    for pool, share in zip(pools, shares, strict=True):
+        if share.weight and not pool.unused_tokens:
+            raise TokenmillError(
+                f"The earlier stages left {pool.name} no unused tokens. Leave it out, or pass "
+                "--tokens to repeat it."
+            )

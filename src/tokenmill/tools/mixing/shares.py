@@ -4,14 +4,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tokenmill.build.summary import format_epochs
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
 from tokenmill.dataset.location import public_name
-from tokenmill.dataset.manifest import SourceShare
+from tokenmill.dataset.manifest import SourceShare, StageInfo
 
 # A source that misses its share, or its epochs, by more than this gets a warning.
 _TOLERATED_MISS = 0.02
@@ -82,9 +84,34 @@ def _parse_share(name: str, amount: float | str) -> Share:
     return Share(name, epochs=number) if epochs else Share(name, weight=number)
 
 
-def target_tokens(
-    shares: list[Share], epoch_tokens: list[int], unused_tokens: list[int], total: int | None
-) -> list[int]:
+def _tokens_by_epochs(shares: list[Share], epoch_tokens: list[int]) -> list[int]:
+    """Return the tokens of each source that is given in epochs, and 0 for each with a weight."""
+    return [
+        round(share.epochs * tokens) for share, tokens in zip(shares, epoch_tokens, strict=True)
+    ]
+
+
+def most_tokens_without_repeats(
+    shares: list[Share], epoch_tokens: list[int], unused_tokens: list[int]
+) -> int | None:
+    """Return the largest `--tokens` for which every weighted source has enough unused tokens.
+
+    Both lists have a number for each of `shares`. Returns None if no source has a weight, or if one
+    that has a weight has no unused tokens.
+    """
+    # With floats, a single source could lose its last token to rounding.
+    total_weight = sum(Fraction(share.weight) for share in shares)
+    limits = [
+        unused * total_weight // Fraction(share.weight)
+        for share, unused in zip(shares, unused_tokens, strict=True)
+        if share.weight
+    ]
+    if not limits or min(limits) == 0:
+        return None
+    return sum(_tokens_by_epochs(shares, epoch_tokens)) + min(limits)
+
+
+def target_tokens(shares: list[Share], epoch_tokens: list[int], total: int | None) -> list[int]:
     """Return how many tokens each source is to give.
 
     Sources given in epochs take theirs first, and the others divide the rest by weight. Raises
@@ -93,19 +120,16 @@ def target_tokens(
     Args:
         shares: What was asked of each source.
         epoch_tokens: How many tokens each has in one epoch.
-        unused_tokens: How many of those no earlier stage has used.
         total: The tokens of all together. With None, the weighted sources divide as many tokens as
-            they have unused, or if they have none, as many as they have in an epoch.
+            they have in an epoch.
     """
-    by_epochs = [
-        round(share.epochs * tokens) for share, tokens in zip(shares, epoch_tokens, strict=True)
-    ]
+    by_epochs = _tokens_by_epochs(shares, epoch_tokens)
     total_weight = sum(share.weight for share in shares)
     if not total_weight:
         return by_epochs
     if total is None:
         is_weighted = [share.weight > 0 for share in shares]
-        rest = sum(compress(unused_tokens, is_weighted)) or sum(compress(epoch_tokens, is_weighted))
+        rest = sum(compress(epoch_tokens, is_weighted))
     else:
         rest = total - sum(by_epochs)
         if rest <= 0:
@@ -134,6 +158,26 @@ def warn_of_shares(sources: list[SourceShare]) -> None:
             )
 
 
+def warn_of_repeats(sources: list[SourceShare], stage: StageInfo) -> None:
+    """Warn of each source that a later stage takes into a further epoch, and say how to stop it."""
+    for source in sources:
+        if not source.repeated_tokens:
+            continue
+        unused_before = source.tokens - source.repeated_tokens
+        if not unused_before:
+            advice = "To repeat none of it, leave it out."
+        elif source.asked_epochs:
+            advice = "To repeat none of it, give it fewer epochs, or a weight instead."
+        elif most_tokens := stage.most_tokens_without_repeats:
+            advice = f"At these weights, the most that avoids this is --tokens {most_tokens}."
+        else:
+            advice = "To repeat none of it, lower its weight or --tokens."
+        warn(
+            f"{source.name} repeats {source.repeated_tokens:,} tokens, because the earlier stages "
+            f"left it only {unused_before:,} unused. {advice}"
+        )
+
+
 def warn_if_total_is_missed(tokens: int, asked_tokens: int | None) -> None:
     """Warn if a mix's training `tokens` are over 1% away from `--tokens`, if that was given."""
     if asked_tokens and abs(tokens - asked_tokens) > _TOLERATED_MISS_OF_TOTAL * asked_tokens:
@@ -146,8 +190,8 @@ def warn_if_total_is_missed(tokens: int, asked_tokens: int | None) -> None:
 def _warn_if_epochs_are_missed(source: SourceShare, asked_epochs: float) -> None:
     if abs(source.epochs - asked_epochs) > _TOLERATED_MISS:
         warn(
-            f"{source.name} has {source.epochs:.2f} epochs instead of {asked_epochs:g}, because "
-            "documents are taken whole. Split long documents."
+            f"{source.name} has {format_epochs(source.epochs)} epochs instead of {asked_epochs:g}, "
+            "because documents are taken whole. Split long documents."
         )
 
 
