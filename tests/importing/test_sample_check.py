@@ -7,7 +7,16 @@ from functools import cache
 import pytest
 from corpora import reference_encoder
 from helpers import slow
-from importing.token_writers import EOS, encoded, joined, run_import, warnings_in, write_flat
+from importing.token_writers import (
+    EOS,
+    PAD,
+    encoded,
+    joined,
+    run_import,
+    warnings_in,
+    write_flat,
+    write_megatron,
+)
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -90,3 +99,16 @@ def test_right_ids_never_warn(name, loaded, data, novel, tmp_path, caplog):
         caplog.clear()
         run_import([{"input_ids": ids} for ids in documents], tokenizer, tmp_path / f"{case}-out")
         assert warnings_in(caplog) == [], case
+
+
+@pytest.mark.parametrize("write", [write_megatron, write_flat])
+def test_documents_that_end_in_another_special_token_name_it(write, tiny, tmp_path, caplog):
+    documents = [[*ids[:-1], PAD] for ids in encoded(tiny)]
+    source = write(tmp_path / "a.bin", documents)
+    run_import(source, tiny, tmp_path / "out")
+    [advised] = re.findall(r"Import again with --eos '(.*)' --overwrite", caplog.text)
+    caplog.clear()
+    summary = run_import(source, tiny, tmp_path / "out", eos=advised, overwrite=True)
+    assert warnings_in(caplog) == []
+    assert summary.splits["train"].documents == len(documents)
+    assert tokenmill.open_dataset(tmp_path / "out").manifest.eos_id == PAD

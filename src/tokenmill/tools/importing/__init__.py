@@ -12,4 +12,5 @@ binary file of ids is read as records too, one for each document.
     columns       read the documents of a record with `input_ids`
     encoder       check the ids' range, and batch the documents for the shard writer
     sample_check  warn if the ids do not look like the tokenizer's
+    eos_check     warn if the documents end in another token than the EOS
 """

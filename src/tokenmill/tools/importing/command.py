@@ -36,6 +36,7 @@ from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.core import TokenizerSource
 from tokenmill.tools.importing.columns import NO_IDS, OTHER_COLUMNS, OTHER_LABELS, SHIFTED_LABELS
 from tokenmill.tools.importing.encoder import IdType, ImportCounters, ImportOptions
+from tokenmill.tools.importing.eos_check import warn_of_another_eos
 from tokenmill.tools.importing.finding import ImportFinder, validation_files
 from tokenmill.tools.importing.layouts import with_layouts
 from tokenmill.tools.importing.sample_check import warn_of_foreign_ids
@@ -147,6 +148,7 @@ def import_tokens(
     summary, counters = build.run(inputs)
     manifest = read_manifest(dataset_output.path)
     warn_of_foreign_ids(dataset_output.path, manifest, loaded)
+    warn_of_another_eos(dataset_output.path, manifest, loaded, counters.documents_without_eos)
     _warn_of_missing_delimiters(counters)
     return summary
 
