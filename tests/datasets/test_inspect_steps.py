@@ -71,7 +71,8 @@ def test_text_stays_text_in_the_terminal_and_the_page(mix, tmp_path):
     lines = shown.describe().splitlines()
     pieces = [piece for step in shown.steps for piece in step.pieces]
     assert [line for line in lines if line.startswith("Row ")] == [
-        f"Row {each.row}: {each.source}: {each.file}, line {each.line}: {each.length} tokens"
+        f"Row {each.row}: {each.source}: {each.file}, line {each.line} "
+        f"(lines 1-2 of its text): {each.length} tokens"
         for each in pieces
     ]
     assert sum("\\x1b[2J<script>\\u27e6\\nRow 9" in line for line in lines) == len(pieces)
@@ -91,7 +92,7 @@ def test_a_pair_shows_the_start_of_both_answers(pairs):
 def test_a_row_of_a_mix_names_its_sources(mix, tmp_path):
     shown = tokenmill.inspect(mix, row=0, html=tmp_path / "row.html")
     for piece in open_dataset(mix).pieces(0):
-        place = f"{piece.source}: {piece.file}, line {piece.line}:"
+        place = f"{piece.source}: {piece.file}, line {piece.line} "
         assert place in shown.describe()
         assert place in (tmp_path / "row.html").read_text()
 

@@ -221,7 +221,7 @@ class Dataset:
         return map_table(self._unchanged_path(shard_file(shard, suffix)), dtypes[suffix])
 
     def shard_table(self, shard: int, suffix: str) -> Table:
-        """Return a shard's `ids`, `mask`, `docs` or `pairs` file as a read-only, mapped array."""
+        """Return a shard's `ids`, `mask`, `docs`, `pairs` or `files` as a read-only array."""
         return self._mapped[shard, suffix]
 
     def __len__(self) -> int:

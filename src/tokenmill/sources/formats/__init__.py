@@ -4,6 +4,7 @@
 records of one part of the file, and its `part_starts` tells the plan where parts may begin.
 
 - `text` reads plain text.
+- `stored` tells, from a finished job, which of its files were read as plain text or as code.
 - `code` reads the files of a source tree. Only `code:DIR` chooses it.
 - `json` detects the layout, and calls `json_lines`, `json_stream` (arrays and pretty-printed
   records) or `json_wrapped` (an array inside one object). They parse with `json_values`.

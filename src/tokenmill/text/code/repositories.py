@@ -22,6 +22,11 @@ class RepositoryStyle(NamedTuple):
     separator: str
     path_is_in_prefix: bool = False
 
+    @property
+    def file_separator(self) -> str:
+        """The text from the end of one file to the end of the next file's marker."""
+        return self.separator + (self.file_token or _PLAIN_FILE_MARKER)
+
 
 # As in the reports on Qwen2.5-Coder and StarCoder2, and in DeepSeek-Coder's README.
 _QWEN = RepositoryStyle("<|repo_name|>", "<|file_sep|>", separator="\n")

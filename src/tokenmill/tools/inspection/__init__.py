@@ -5,6 +5,7 @@
 
 What it finds out:
     rows            decode rows into tokens with their text
+    text_lines      find which lines of its file or record a piece of a row has
     order           find the rows of a training step, for a loader or a run of `model train`
     steps           list a step's pieces, and add up their tokens
     provenance      the dataset's inputs, its BOS and EOS, and the command that builds it again

@@ -1,6 +1,7 @@
 """The parts of what `inspect` returns, and the titles that both its views give them."""
 
 from itertools import chain, pairwise, takewhile
+from typing import Literal
 
 import msgspec
 
@@ -26,11 +27,25 @@ class ShownToken(msgspec.Struct):
     control: bool
 
 
+class TextLines(msgspec.Struct):
+    """The lines from `first` to `last` that a piece has text of. They count from 1.
+
+    `within` is `file` for the lines of a source file or a plain text file, and `record` for those
+    of one record's text, such as a field of a JSON record.
+    """
+
+    first: int
+    last: int
+    within: Literal["file", "record"]
+
+
 class ShownPiece(msgspec.Struct):
     """The part of a row that comes from the record at `line` of `file`.
 
     It is `length` tokens, from token `start` on, of a document of `of` tokens. In a pair, `side` is
-    `chosen` or `rejected`. `source` is one of the dataset's `sources`.
+    `chosen` or `rejected`. `source` is one of the dataset's `sources`. `lines` are the lines of
+    text that it has, if they are known. `joined` says that `--join-by` made its document, so that
+    `start` and `of` count other files' tokens too.
     """
 
     file: str
@@ -41,6 +56,8 @@ class ShownPiece(msgspec.Struct):
     tokens: list[ShownToken]
     side: str | None = None
     source: str = ""
+    lines: TextLines | None = None
+    joined: bool = False
 
 
 class ShownRow(msgspec.Struct):
@@ -70,6 +87,8 @@ class BatchPiece(msgspec.Struct):
         side: In a pair, `chosen` or `rejected`.
         control_spans: The start and end in `text` of each special token or other marker.
         trained_control_spans: The same for `trained_text`.
+        lines: The lines of text that it has, if they are known.
+        joined: Whether `--join-by` made its document, which may then have other files too.
     """
 
     row: int
@@ -85,6 +104,8 @@ class BatchPiece(msgspec.Struct):
     side: str | None
     control_spans: list[tuple[int, int]] = []
     trained_control_spans: list[tuple[int, int]] = []
+    lines: TextLines | None = None
+    joined: bool = False
 
 
 class TokenShare(msgspec.Struct):
@@ -268,14 +289,23 @@ def row_title(row: ShownRow, split: str) -> str:
 
 
 def piece_place(piece: ShownPiece | BatchPiece, *, in_mix: bool) -> str:
-    """Return the file and line of a piece's record, after its source if it is `in_mix`."""
+    """Return a piece's file and its lines, after its source if it is `in_mix`."""
     place = f"{piece.file}, line {piece.line}"
+    if lines := piece.lines:
+        extent = f"lines {lines.first}-{lines.last}"
+        if lines.first == lines.last:
+            extent = f"line {lines.first}"
+        if lines.within == "file":
+            place = f"{piece.file}, {extent}"
+        elif lines.last > 1:
+            place += f" ({extent} of its text)"
     return f"{piece.source}: {place}" if in_mix else place
 
 
 def piece_title(piece: ShownPiece | BatchPiece, *, in_mix: bool) -> str:
     """Return a piece's `piece_place`, and which of its document's tokens it has."""
     extent = f"{piece.length:,} tokens"
-    if piece.length < piece.of:
+    # A position in a joined document would be mistaken for one in the file.
+    if piece.length < piece.of and not piece.joined:
         extent = f"tokens {piece.start + 1:,} to {piece.start + piece.length:,} of {piece.of:,}"
     return f"{piece_place(piece, in_mix=in_mix)}: {extent}"

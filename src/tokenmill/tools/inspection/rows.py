@@ -13,6 +13,7 @@ from tokenmill.dataset.reader import Dataset, Pair, Row
 from tokenmill.dataset.tables import Table
 from tokenmill.tokenizer.control_tokens import marker_tokens
 from tokenmill.tools.inspection.result import BatchPiece, ShownPiece, ShownRow, ShownToken
+from tokenmill.tools.inspection.text_lines import LineFinder
 
 _PREVIEW_CHARACTERS = 96
 # A character has up to four bytes, and each may be a token.
@@ -29,6 +30,7 @@ class RowDecoder:
         self._tokenizer = dataset.load_tokenizer()
         markers = [*self._tokenizer.special_tokens, *marker_tokens(self._tokenizer)]
         self._control_ids = set(map(self._tokenizer.token_to_id, markers))
+        self._line_finder = LineFinder(dataset, self._tokenizer)
 
     def show(self, index: int) -> ShownRow:
         """Return the row or preference pair at `index`, with the tokens of each of its pieces.
@@ -82,6 +84,8 @@ class RowDecoder:
                 side=piece.side,
                 control_spans=control_spans,
                 trained_control_spans=trained_control_spans,
+                lines=piece.lines,
+                joined=piece.joined,
             )
             previews.append(preview)
         return previews
@@ -131,9 +135,11 @@ class RowDecoder:
         Each has its source, input file, line and length. A preference pair has two pieces: its
         chosen side and then its rejected side, each of which includes the prompt.
         """
+        stored_pieces = self._dataset.pieces(index)
+        traces = self._line_finder.trace_row(index)
         pieces = [
-            ShownPiece(**piece._asdict(), tokens=[], source=piece.source)
-            for piece in self._dataset.pieces(index)
+            ShownPiece(**piece._asdict(), **trace._asdict(), tokens=[], source=piece.source)
+            for piece, trace in zip(stored_pieces, traces, strict=True)
         ]
         if not isinstance(item, Pair):
             return pieces
