@@ -3,6 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/train_loop.py out/main out/anneal -o out/run
 
 Each stage is a dataset, trained on for one epoch, or for a number of steps if given as DIR=STEPS.
+A stage with too few rows for those steps is an error, before any training.
 The same command again resumes from the newest checkpoint, with any number of ranks. Rank 0 prints
 a line of JSON for each step, and one with the validation losses after each stage.
 """
@@ -10,6 +11,7 @@ a line of JSON for each step, and one with the validation losses after each stag
 import argparse
 import json
 import os
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -79,6 +81,28 @@ def open_loader(folder, split, options):
         micro_batches=options.micro_batches,
         balance=True,
     )
+
+
+def count_steps(folder, asked_steps, rows, batch_size):
+    """Return how many steps to train on the stage `folder`, and report any rows that are left over.
+
+    Exits if its `rows` are too few for `asked_steps`, which is None for as many as they fill.
+    """
+    full_steps = rows // batch_size
+    steps = full_steps if asked_steps is None else asked_steps
+    if steps > full_steps:
+        sys.exit(
+            f"{folder} has {rows} rows, and {steps} steps need {steps * batch_size}. "
+            "Mix it again with more --tokens."
+        )
+    rows_left = rows - steps * batch_size
+    if rows_left and dist.get_rank() == 0:
+        print(
+            f"{folder}: {steps} steps leave {rows_left} of {rows} rows untrained. To keep them for "
+            "the next stage, pass the last checkpoint's loader.json to `tokenmill mix --state`.",
+            file=sys.stderr,
+        )
+    return steps
 
 
 def token_losses(model, batch, device):
@@ -178,6 +202,10 @@ def main():
     options = parse_arguments()
     device = start_process_group()
     loaders = [open_loader(folder, "train", options) for folder, _ in options.stages]
+    stage_steps = [
+        count_steps(folder, steps, len(loader.dataset), options.batch_size)
+        for (folder, steps), loader in zip(options.stages, loaders, strict=True)
+    ]
     # `mix --after` keeps the validation split, so the first stage's serves the whole run.
     validation_loader = open_loader(loaders[0].dataset.folder, "val", options)
     vocab_size = max(loader.dataset.manifest.vocab_size for loader in loaders)
@@ -188,9 +216,7 @@ def main():
 
     for stage in range(first_stage, len(loaders)):
         loader = loaders[stage]
-        _, steps = options.stages[stage]
-        if steps is None:
-            steps = len(loader.dataset) // options.batch_size
+        steps = stage_steps[stage]
         is_annealing = options.anneal and stage == len(loaders) - 1
 
         # Steps count from 0 in each stage, as `tokenmill inspect --step` counts them.

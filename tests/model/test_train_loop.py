@@ -137,3 +137,14 @@ def test_mix_continues_from_a_checkpoint(stages, unbroken, tmp_path):
     web = stages[0].with_name("web")
     tokenmill.mix({web: 1}, tmp_path / "rest", after=stages[0], state=state)
     assert tokenmill.open_dataset(tmp_path / "rest").manifest.stage.position == 5 * BATCH_SIZE
+
+
+def test_no_step_or_row_is_lost_silently(monkeypatch, capsys):
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    count_steps = runpy.run_path(str(SCRIPT))["count_steps"]
+    with pytest.raises(SystemExit, match="main has 319 rows, and 20 steps need 320"):
+        count_steps("main", 20, 319, 16)
+    assert count_steps("main", 20, 320, 16) == 20
+    assert capsys.readouterr().err == ""
+    assert count_steps("main", None, 319, 16) == 19
+    assert "19 steps leave 15 of 319 rows untrained" in capsys.readouterr().err
