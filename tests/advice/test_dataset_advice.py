@@ -70,7 +70,7 @@ BUILDING = [
     ),
     Case(
         "pretrain joined.txt -t tok -o out --val 0",
-        r"to make it the token, (--parse-special)",
+        r"To make it the token, pass (--parse-special)",
         "{0}",
         lambda summary: rows(summary)[0].ids.tolist().count(1) >= 3,
     ),

@@ -102,3 +102,16 @@ def test_the_command_counts_standard_input_up_to_a_limit(tiny):
     counted = json.loads(done.stdout)
     assert counted["tokens"] == 4 * (len(tokenmill.Tokenizer.load(tiny).encode("mill")) + 2)
     assert counted["records"]["left_out"] == 2
+
+
+def test_each_sources_longest_document_is_named(tiny, tmp_path, small_shards):
+    said = texts(300)
+    said[250] = "mill " * 2000
+    records = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in said])
+    for name, words in {"short.txt": 3, "long.txt": 3000, "other.txt": 5}.items():
+        (tmp_path / name).write_text("race " * words)
+    counted = tokenmill.count([records, tmp_path / "*.txt"], tiny, workers=1)
+    places = [(each.longest.file, each.longest.line) for each in counted.sources]
+    assert places == [(str(records), 251), (str(tmp_path / "long.txt"), 1)]
+    assert counted.longest.tokens == counted.percentiles[100]
+    assert f"Longest    {records}, line 251: " in counted.describe()

@@ -8,7 +8,7 @@ All three read records through `tokenmill.sources`, and run on `build.sharded_ru
     fields          take a record's text from its fields
     encoder         encode a batch of texts, and add the BOS and EOS
     spelt_tokens    find the texts that spell a special token
-    warnings        warn of those, and of unknown tokens
+    warnings        warn of those, of unknown tokens, and of a very long plain text
     code/           the encoder for `--fim` and `--join-by`
 
 `count` runs the encoder of `pretrain` or `sft`, and keeps only the lengths:

@@ -24,6 +24,7 @@ from tokenmill.dataset.field_report import FieldReport
 from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.sources.accounting import RecordCounts
 from tokenmill.sources.find import Inputs, find_sources
+from tokenmill.sources.formats.stored import is_plain_text
 from tokenmill.sources.guesses import Guess
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.options import ReadOptions
@@ -31,7 +32,7 @@ from tokenmill.sources.rules import RejectionRules
 from tokenmill.sources.spool import Spool
 from tokenmill.text.count_estimate import SourceEstimate, add_up
 from tokenmill.text.count_shard import CountedShard, CountShard
-from tokenmill.text.count_summary import Counted
+from tokenmill.text.count_summary import Counted, LongestDocument
 from tokenmill.text.encoder import TextOptions
 from tokenmill.text.fields import TextExtractor
 from tokenmill.text.resolve import choose_eos, field_paths, load_for_text, reading_for_text
@@ -266,16 +267,36 @@ def _summarise(
         warn_of_chats(total.records, counters, tokenizer, options)
         warn_of_fields(fields, options.rename)
     elif isinstance(options, TextOptions):
-        warn_of_texts(counters.shown(), options.eos)
+        files = (file.as_job_input() for source in sources for file in source.files)
+        has_plain_text = any(is_plain_text(file, guesses) for file in files)
+        warn_of_texts(counters.shown(), options.eos, has_plain_text=has_plain_text)
+
+    source_counts = [add_up(estimate.name, [estimate])[0] for estimate in estimates]
+    for source_count, source in zip(source_counts, sources, strict=True):
+        source_count.longest = _longest_document(source)
+    candidates = (each.longest for each in source_counts if each.longest)
+    total.longest = max(candidates, key=lambda each: each.tokens, default=None)
     return Counted(
         **msgspec.structs.asdict(total),
         tokenizer=tokenizer.name,
         chat=is_chat,
-        sources=[add_up(estimate.name, [estimate])[0] for estimate in estimates],
+        sources=source_counts,
         rows=lengths.row_fits(cut=not is_chat),
         fields=fields,
         guesses=sorted(guesses),
     )
+
+
+def _longest_document(source: _CountedSource) -> LongestDocument | None:
+    """Return the longest of the source's documents that were encoded, or None if none was."""
+    candidates = [
+        LongestDocument(
+            longest.tokens, source.files[longest.file].name, shard.lines_before + longest.line
+        )
+        for shard in source.runner.finished
+        if (longest := shard.value.longest)
+    ]
+    return max(candidates, key=lambda each: each.tokens, default=None)
 
 
 def _report_fields(sources: list[_CountedSource]) -> FieldReport:

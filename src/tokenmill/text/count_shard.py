@@ -6,7 +6,6 @@ all are drawn, with a weight of 1.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -81,6 +80,14 @@ class SampleSums(msgspec.Struct, kw_only=True):
                 setattr(self, name, ours + theirs)
 
 
+class LongestInShard(msgspec.Struct):
+    """A shard's longest document: its `tokens`, and the `file` and `line` of its `Record`."""
+
+    tokens: int
+    file: int
+    line: int
+
+
 class CountedShard(msgspec.Struct, kw_only=True):
     """The result of counting one shard.
 
@@ -90,12 +97,14 @@ class CountedShard(msgspec.Struct, kw_only=True):
             only for the sample.
         fields: The sample's used and unread fields.
         counters: The encoder's counters for the sample.
+        longest: The sample's longest document, or None if it has none.
     """
 
     sums: SampleSums
     reader_counts: RecordCounts
     fields: FieldTally
     counters: Any
+    longest: LongestInShard | None
 
 
 class CountShard(msgspec.Struct):
@@ -142,6 +151,7 @@ class CountShard(msgspec.Struct):
         counters = self.options.new_counters()
         fields = FieldTally(first_part.file)
         rejected_by_encoder = Counter[str]()
+        longest = None
 
         def reject(record: Record, error: RecordError) -> None:
             sums.reasons[error.reason] += weights[id(record)]
@@ -150,8 +160,10 @@ class CountShard(msgspec.Struct):
 
         for records in reader.batches():
             drawn, weights = self._draw(records, sums, sample_key)
-            batches = encoder(drawn, reject, counters, fields)
-            tokens = _add_documents(sums, batches, weights, tokenizer, encoder)
+            tokens = dict.fromkeys(weights, 0)
+            for documents in encoder(drawn, reject, counters, fields):
+                _add_documents(sums, tokens, documents, weights, tokenizer, encoder)
+                longest = _longer_of(longest, documents)
             _add_records(sums, drawn, weights, tokens)
         fields.count_as_used(fields_read_by_options(reader, group_by=None))
         reader_reasons = Counter(reader.counts.reasons) - rejected_by_encoder
@@ -160,6 +172,7 @@ class CountShard(msgspec.Struct):
             reader_counts=RecordCounts.of(reader.counts.read, reader_reasons),
             fields=fields,
             counters=counters,
+            longest=longest,
         )
 
     def _draw(
@@ -190,30 +203,36 @@ def _sizes(records: list[Record]) -> NDArray[np.float64]:
     return np.array([record.size + 1 for record in records], np.float64)
 
 
+def _longer_of(longest: LongestInShard | None, documents: Documents) -> LongestInShard | None:
+    """Return the longest of `documents` if it exceeds `longest`, and otherwise `longest`."""
+    lengths = np.diff(documents.offsets)
+    if lengths.max(initial=0) <= (longest.tokens if longest else 0):
+        return longest
+    record = documents.records[lengths.argmax()]
+    return LongestInShard(int(lengths.max()), record.file, record.line)
+
+
 def _add_documents(
     sums: SampleSums,
-    batches: Iterable[Documents],
+    tokens_by_record: dict[int, int],
+    documents: Documents,
     weights: _Weights,
     tokenizer: Tokenizer,
     encoder: Encoder[Any],
-) -> dict[int, int]:
-    """Add the weighted lengths, trained tokens and text bytes of `batches` to `sums`.
+) -> None:
+    """Add the weighted lengths, trained tokens and text bytes of `documents` to `sums`.
 
-    `batches` are what `encoder` gave for the drawn records, and `weights` has each such record's
-    weight by its `id()`. Returns each one's number of tokens, keyed and ordered like `weights`. It
-    is 0 for a rejected record.
+    `documents` are a batch that `encoder` gave for the drawn records, and their lengths are also
+    added to `tokens_by_record`. That and `weights` are keyed by each drawn record's `id()`.
     """
-    tokens_by_record = dict.fromkeys(weights, 0)
-    for documents in batches:
-        record_ids = [id(record) for record in documents.records]
-        lengths = np.diff(documents.offsets).tolist()
-        for record_id, length in zip(record_ids, lengths, strict=True):
-            sums.lengths[length] += weights[record_id]
-            tokens_by_record[record_id] += length
-        document_weights = np.array([weights[record_id] for record_id in record_ids])
-        sums.trained_tokens += float(document_weights @ documents.trained_tokens())
-        sums.text_bytes += float(document_weights @ _text_bytes(documents, tokenizer, encoder))
-    return tokens_by_record
+    record_ids = [id(record) for record in documents.records]
+    lengths = np.diff(documents.offsets).tolist()
+    for record_id, length in zip(record_ids, lengths, strict=True):
+        sums.lengths[length] += weights[record_id]
+        tokens_by_record[record_id] += length
+    document_weights = np.array([weights[record_id] for record_id in record_ids])
+    sums.trained_tokens += float(document_weights @ documents.trained_tokens())
+    sums.text_bytes += float(document_weights @ _text_bytes(documents, tokenizer, encoder))
 
 
 def _add_records(

@@ -16,13 +16,22 @@ _LONGEST_BAR = 30
 _LONGEST_NAME_SHOWN = 24
 
 
+class LongestDocument(msgspec.Struct):
+    """An input's longest document: its `tokens`, and the `file` and `line` of its record."""
+
+    tokens: int
+    file: str
+    line: int
+
+
 class SourceCount(msgspec.Struct, kw_only=True):
     """The count of one input, or of all together.
 
     `tokens` are those that a dataset would hold, EOS included. `bytes` are those of the text, and
     `file_bytes` those of the files as they are stored. `documents` are texts or conversations, and
     `percentiles` and `lengths` describe their lengths in tokens. If only `sampled` records were
-    tokenized, `tokens` is within `tokens_error` of the truth with 95% confidence.
+    tokenized, `tokens` is within `tokens_error` of the truth with 95% confidence. `longest` is
+    the longest document that was tokenized, or None if there is none.
     """
 
     name: str
@@ -36,6 +45,7 @@ class SourceCount(msgspec.Struct, kw_only=True):
     trained_tokens: int
     percentiles: dict[int, int]
     lengths: list[LengthBin]
+    longest: LongestDocument | None = None
 
 
 class Counted(SourceCount, kw_only=True):
@@ -57,6 +67,11 @@ class Counted(SourceCount, kw_only=True):
         lines = [f"Tokenizer  {self.tokenizer}", f"Records    {self.records.describe()}"]
         lines += [f"{heading:<11}{text}" for heading, text in self.fields.lines()]
         lines += guess_lines(self.guesses)
+        for source in self.sources:
+            if longest := source.longest:
+                lines.append(
+                    f"Longest    {longest.file}, line {longest.line}: {longest.tokens:,} tokens"
+                )
         if self.sampled is not None:
             lines.append(
                 f"Estimated  from {self.sampled:,} records: {self.tokens:,} ± "

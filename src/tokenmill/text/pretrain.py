@@ -18,8 +18,10 @@ from tokenmill.core.errors import require_choice
 from tokenmill.core.option_help import with_shared_help
 from tokenmill.core.options import Flag, OutputFolder, Separator, Template, Where
 from tokenmill.core.progress import warn
+from tokenmill.dataset.manifest import read_manifest
 from tokenmill.runner.executor import ExecutorChoice, Workers
 from tokenmill.sources.find import Inputs
+from tokenmill.sources.formats.stored import is_plain_text
 from tokenmill.sources.records import PIECE_FIELDS
 from tokenmill.sources.rules import RejectionRules
 from tokenmill.text.code.encoder import DEFAULT_PATH_FIELD
@@ -33,7 +35,7 @@ from tokenmill.text.resolve import (
     reading_for_text,
     stopping_at,
 )
-from tokenmill.text.warnings import warn_of_texts
+from tokenmill.text.warnings import warn_of_texts, warn_of_undivided_text
 from tokenmill.tokenizer import EngineChoice
 from tokenmill.tokenizer.core import TokenizerSource
 
@@ -155,7 +157,14 @@ def pretrain(
         joins_repositories=bool(join_by),
     )
     summary, _ = build.run(inputs)
-    warn_of_texts(summary.counters, text_options.eos, can_parse_special=not for_code)
+    manifest = read_manifest(dataset_output.path)
+    warn_of_texts(
+        summary.counters,
+        text_options.eos,
+        has_plain_text=any(is_plain_text(file, manifest.guesses) for file in manifest.job.inputs),
+        can_parse_special=not for_code,
+    )
+    warn_of_undivided_text(dataset_output.path, manifest)
     if join_by:
         warn_of_joining(summary, join_by, path_field or DEFAULT_PATH_FIELD)
     longest = max(split.longest_document for split in summary.splits.values())
