@@ -63,7 +63,8 @@ def write_merged(adapter: str | Path, base: str | Path, folder: Path, dtype: str
     adapted, tokenizer = _attach(adapter, base, stored.network)
     edits = _postpone_merges(adapter, adapted, stored)
     _merge_and_unload(adapter, adapted, tokenizer)
-    write_model(stored, tokenizer, folder, dtype=dtype, edits=edits)
+    change = "`model merge` merged a fine-tuned adapter into the weights."
+    write_model(stored, tokenizer, folder, change=change, dtype=dtype, edits=edits)
     return stored.network
 
 

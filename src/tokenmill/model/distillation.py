@@ -393,4 +393,5 @@ def _save_distilled(
     metadata.read_only = read_only_ids
     metadata.store_in_network(network, tokenizer)
     suppress_in_weights(network, read_only_ids)
-    write_model(stored, tokenizer, folder)
+    change = "`model distill` trained the embeddings of the new tokens."
+    write_model(stored, tokenizer, folder, change=change)

@@ -47,7 +47,13 @@ def save_fully_tuned(
     metadata.store_in_network(stored.network, tokenizer)
     read_only.suppress_in_weights(stored.network, metadata.read_only)
     trained_dtype = stored.network.get_input_embeddings().weight.dtype
-    write_model(stored, tokenizer, folder, dtype=str(trained_dtype).removeprefix("torch."))
+    write_model(
+        stored,
+        tokenizer,
+        folder,
+        change="`model train --tune full` fine-tuned the weights.",
+        dtype=str(trained_dtype).removeprefix("torch."),
+    )
 
 
 def _save_alone(

@@ -68,19 +68,21 @@ def resize(
     base = loading.load_tokenizer(model)
     extended = Tokenizer.load(tokenizer)
     require_extends(base, extended)
+    new_tokens = extended.vocab_size - base.vocab_size
     with out.open(inputs=local_paths(model, tokenizer)):
         stored = StoredModel(model)
         network = stored.network
         embeddings.require_row_for_each_token(network, base, model, allow_added_tokens=True)
         rows_before = embeddings.row_count(network)
         embeddings.add_rows(network, base, extended, start)
-        write_model(stored, extended, out.staged)
+        change = f"`model resize` added embeddings for {new_tokens:,} new token(s)."
+        write_model(stored, extended, out.staged, change=change)
         saving.keep_users_model_card(out)
         saving.check_serving(out.staged)
         out.publish()
     return Resized(
         output=str(output),
-        new_tokens=extended.vocab_size - base.vocab_size,
+        new_tokens=new_tokens,
         rows_before=rows_before,
         rows_after=embeddings.row_count(network),
         tied=embeddings.is_tied(network),

@@ -176,6 +176,57 @@ def test_the_embeddings_of_a_layer_for_multi_token_prediction_grow_too(tmp_path,
     assert all(after[copy].equal(after[name]) for copy, name in copies.items())
 
 
+MASK = torch.ones(1, 1, 8, 8).tril()
+MASK_VALUE = torch.tensor(-1e4)
+STALE_BUFFERS = {
+    "gpt2": {"h.0.attn.bias": MASK, "h.0.attn.masked_bias": MASK_VALUE},
+    "gpt_neo": {
+        "transformer.h.0.attn.attention.bias": MASK.bool(),
+        "transformer.h.0.attn.attention.masked_bias": MASK_VALUE,
+    },
+    "gpt_neox": {
+        "gpt_neox.layers.0.attention.bias": MASK.bool(),
+        "gpt_neox.layers.0.attention.masked_bias": MASK_VALUE,
+        "gpt_neox.layers.0.attention.rotary_emb.inv_freq": torch.ones(4),
+    },
+    "gptj": {"transformer.h.0.attn.bias": MASK.bool()},
+    "codegen": {"transformer.h.0.attn.causal_mask": MASK.byte()},
+    "llama": {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
+    "bert": {"bert.embeddings.position_ids": torch.arange(8)[None]},
+}
+
+
+@pytest.mark.parametrize("family", STALE_BUFFERS)
+def test_stale_buffers_are_left_out_but_unused_weights_are_not(tmp_path, inputs, family):
+    base = make_family(tmp_path / "base", family)
+    # transformers' pattern for GPT-2's masks, `attn.bias`, matches the first two names too.
+    unused = ("mtp.attn.bias", "mtp.attn.c_attn.bias", "mtp.norm.weight")
+    add_tensors(base, {name: torch.randn(32) for name in unused})
+    weight_names = tensors_in(base).keys()
+    add_tensors(base, {name: value.clone() for name, value in STALE_BUFFERS[family].items()})
+
+    model.resize(base, inputs.tokenizer, tmp_path / "out")
+
+    assert tensors_in(tmp_path / "out").keys() == weight_names
+
+
+def test_a_stale_buffer_leaves_an_otherwise_unchanged_shard_and_the_index(tmp_path, inputs):
+    base = make_tokenizer(tmp_path / "base", 256)
+    network = make_network()
+    weight_names = network.state_dict().keys() - {"lm_head.weight"}
+    network.model.layers[1].self_attn.rotary_emb = rotary = torch.nn.Module()
+    rotary.register_buffer("inv_freq", torch.ones(4))
+    network.save_pretrained(base, max_shard_size="17KB")
+    assert any("inv_freq" in name for name in tensors_in(base))
+
+    model.resize(base, inputs.tokenizer, tmp_path / "out")
+
+    index = json.loads((tmp_path / "out/model.safetensors.index.json").read_bytes())
+    after = tensors_in(tmp_path / "out")
+    assert index["weight_map"].keys() == after.keys()
+    assert after.keys() - {"lm_head.weight"} == weight_names
+
+
 def test_a_16_bit_merge_keeps_the_tensors_that_the_base_holds_in_32(tmp_path, inputs):
     base = make_tokenizer(tmp_path / "base", 264)
     make_network(264).bfloat16().save_pretrained(base)

@@ -10,6 +10,7 @@ and rewrites `config.json` in a form that older versions misread. So a command d
 3. `write_model` (`writing.py`) copies the folder, and rewrites the changed tensors one at a time.
 
 `weight_files.py` reads and writes the weights' files. `layout.py` relates the stored tensors to the
-network's, which transformers may rename, fuse or split. `folder.py` downloads and copies the other
-files, and `configs.py` updates the JSON files. Most of these modules import torch.
+network's, which transformers may rename, fuse or split. `stale_buffers.py` finds the stored
+tensors to leave out. `folder.py` downloads and copies the other files, `configs.py` updates the
+JSON files, and `card.py` writes the model card. Most of these modules import torch.
 """

@@ -13,7 +13,7 @@ from tokenmill.model import embeddings, loading
 from tokenmill.model.architectures import Architecture, architectures_for
 from tokenmill.model.stored.folder import local_folder
 from tokenmill.model.stored.layout import Layout, TensorGroup
-from tokenmill.model.stored.weight_files import FLOAT_TYPES, WeightFiles
+from tokenmill.model.stored.weight_files import FLOAT_TYPES, StoredTensor, WeightFiles
 from tokenmill.model.token_tensors import token_tensors
 from tokenmill.tokenizer.files.names import GENERATION_FILE
 
@@ -109,6 +109,12 @@ class StoredModel:
     def read_group(self, group: TensorGroup) -> dict[str, Any]:
         """Return the stored tensors of `group`, by their stored names."""
         return {name: self.files.read(name) for name in group.stored_names}
+
+    def unloaded_tensors(self) -> dict[str, StoredTensor]:
+        """Return the stored tensors that give none of the network's, by their stored names."""
+        groups = set(self.layout.groups.values())
+        loaded = {name for group in groups for name in group.stored_names}
+        return {name: each for name, each in self.files.tensors.items() if name not in loaded}
 
     def require_unquantized(self, tensor: Any) -> str:
         """Return the name that `read` takes for a parameter or a buffer of `network`.

@@ -5,7 +5,7 @@ import math
 import shutil
 import struct
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,9 +126,13 @@ class WeightFiles:
             return opened.get_tensor(name).clone()
 
     def write_copy(
-        self, folder: Path, changed: Mapping[str, StoredTensor], value_of: Callable[[str], Any]
+        self,
+        folder: Path,
+        changed: Mapping[str, StoredTensor],
+        value_of: Callable[[str], Any],
+        omitted: Collection[str] = (),
     ) -> None:
-        """Write all the tensors as safetensors, in the same shards.
+        """Write the tensors as safetensors, in the same shards.
 
         An index is written too if there are several shards.
 
@@ -138,9 +142,12 @@ class WeightFiles:
                 stored name. The shard must be one of `files`.
             value_of: Returns one of those tensors by name, which is then cast to its type in
                 `changed`. It is called once for each, and only one is held at a time.
+            omitted: The stored names of the tensors to leave out.
         """
         tensors = self.tensors | dict(changed)
-        changed_files = {tensor.file for tensor in changed.values()}
+        changed_files = {tensors[name].file for name in (*changed, *omitted)}
+        for name in omitted:
+            del tensors[name]
         new_names = {file: self._output_name(file) for file in self.files}
         for file, new_name in new_names.items():
             if self._is_safetensors and file not in changed_files:

@@ -10,9 +10,11 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.model import embeddings, loading, saving
 from tokenmill.model.architectures import is_placeholder, placeholder
 from tokenmill.model.stored import configs
+from tokenmill.model.stored.card import replace_model_card
 from tokenmill.model.stored.folder import copy_other_files, outdated_tokenizer_files
 from tokenmill.model.stored.layout import TensorGroup
 from tokenmill.model.stored.model import StoredModel
+from tokenmill.model.stored.stale_buffers import stale_buffer_names
 from tokenmill.model.stored.weight_files import FLOAT_TYPES, StoredTensor
 from tokenmill.tokenizer import Tokenizer
 
@@ -25,18 +27,21 @@ def write_model(
     tokenizer: Tokenizer,
     folder: Path,
     *,
+    change: str,
     dtype: str | None = None,
     edits: Edits | None = None,
 ) -> None:
     """Copy a model into the empty `folder`, with the changes that were made to `stored.network`.
 
-    All other tensors, files and configuration keys stay as they are. The weights are written as
-    safetensors. Call it only once for each `stored`.
+    The model card is replaced, and obsolete buffers are left out. All other tensors, files and
+    configuration keys stay as they are. The weights are written as safetensors. Call it only once
+    for each `stored`.
 
     Args:
         stored: The model.
         tokenizer: The tokenizer to save with it. Its stop tokens join the model's own.
         folder: Where to write.
+        change: A sentence for the model card that says what was done.
         dtype: torch's name for the type to which to cast the weights. Default: their stored type. A
             tensor that is stored in a wider type than the embeddings keeps that type.
         edits: For each module whose matrices are not loaded, the functions that change them in
@@ -44,10 +49,11 @@ def write_model(
             comes.
     """
     tensors = _ChangedTensors(stored, getattr(torch, dtype) if dtype else None, edits or {})
-    stored.files.write_copy(folder, tensors.planned, tensors.value_of)
+    stored.files.write_copy(folder, tensors.planned, tensors.value_of, stale_buffer_names(stored))
 
     outdated = outdated_tokenizer_files(loading.load_tokenizer(stored.name), tokenizer)
     copy_other_files(stored.files, outdated, folder)
+    replace_model_card(folder, stored.name, change)
     network = stored.network
     untied = stored.config_ties_head and not embeddings.is_tied(network)
     configs.update_model_config(
@@ -182,10 +188,8 @@ class _ChangedTensors:
         old_rows = self._embedding.shape[0]
         if embeddings.row_count(network) <= old_rows:
             return
-        groups = self._stored.layout.groups.values()
-        loaded = {name for group in set(groups) for name in group.stored_names}
-        for name, old in self._stored.files.tensors.items():
-            if name in loaded or old.shape != self._embedding.shape:
+        for name, old in self._stored.unloaded_tensors().items():
+            if old.shape != self._embedding.shape:
                 continue
             is_head = "head" in name
             source = network.get_output_embeddings() if is_head else network.get_input_embeddings()
