@@ -41,6 +41,28 @@ def test_truncation_leaves_no_row_without_a_trained_token(small, tmp_path):
     assert marked(small, row.ids, row.loss_mask).endswith("yes yes⟧")
 
 
+@pytest.mark.parametrize("dedup", [False, True])
+def test_a_count_that_includes_dropped_duplicates_says_so(small, tmp_path, caplog, dedup):
+    path = write_jsonl(tmp_path / "in.jsonl", [chat("two", "yes " * 200)] * 3)
+    options = {"seq_len": 32, "overlong": "truncate", "dedup": dedup, "val": 0, "workers": 1}
+    summary = tokenmill.sft(path, small, tmp_path / "out", **options)
+
+    assert summary.records.kept == (1 if dedup else 3)
+    expected = "truncated samples: 3 (before --dedup)" if dedup else "truncated samples: 3"
+    assert expected in summary.findings()
+    [warning] = [message for message in caplog.messages if "3 sample(s) were cut" in message]
+    assert "loses its stop token" in warning
+    assert ("includes duplicates" in warning) == dedup
+
+
+def test_a_count_that_is_made_after_dedup_has_no_such_note(small, tmp_path):
+    records = [chat("one", "yes", "two", answer) for answer in ("yes", "no")]
+    path = write_jsonl(tmp_path / "in.jsonl", records)
+    options = {"per_turn": True, "dedup": True, "val": 0, "workers": 1}
+    summary = tokenmill.sft(path, small, tmp_path / "out", **options)
+    assert "duplicate turns: 1" in summary.findings()
+
+
 def test_one_bos_when_template_and_tokenizer_both_have_it():
     tokenizer = small_tokenizer(template="{{ bos_token }}" + CHATML, adds_bos=True)
     [ids] = encoder_for(tokenizer)(chat("a", "b")).ids

@@ -20,12 +20,10 @@ import numpy as np
 from tokenmill.build.assignment import TRAINING, VALIDATION, SplitAssignment
 from tokenmill.build.buckets import Buckets
 from tokenmill.build.stored_documents import DocumentChunk
+from tokenmill.build.summary import DUPLICATE_TURNS
 from tokenmill.core.thread_map import thread_map
 from tokenmill.dataset.tables import Table, as_opaque, take
 from tokenmill.sources.accounting import DUPLICATE, RecordCounts, Rejection
-
-# The name of the counter of documents that were dropped from records that are kept.
-DUPLICATE_TURNS = "duplicate_turns"
 
 # `file` counts through the input files of all the dataset's origins.
 _PLACE = np.dtype([("file", "<u4"), ("line", "<u8")])

@@ -10,7 +10,7 @@ from tokenmill.core.table import reused_suffix, table
 from tokenmill.dataset.field_report import FieldReport
 from tokenmill.dataset.manifest import FoundShare, Manifest, SourceShare, SplitInfo, StageInfo
 from tokenmill.listings.counters import LISTING_COUNTERS
-from tokenmill.sources.accounting import RecordCounts
+from tokenmill.sources.accounting import DUPLICATE, RecordCounts
 from tokenmill.sources.guesses import Guess, guess_lines
 from tokenmill.tokenizer.fast.report import engine_lines
 
@@ -22,6 +22,20 @@ VALIDATION_FILES = "files_taken_as_the_validation_split"
 REPOSITORIES = "repositories"
 UNGROUPED = "repositories_not_grouped_in_the_input"
 LEAKED_FILES = "training_files_also_in_validation"
+# The name of the counter of documents that changed their split to prevent a leak.
+MOVED = "documents_moved_to_the_split_of_an_equal_one"
+# The name of the counter of documents that were dropped from records that are kept.
+DUPLICATE_TURNS = "duplicate_turns"
+# The encoders make all other counters, before it is known which documents are duplicates.
+_COUNTED_AFTER_DEDUP = (
+    LEAKS,
+    VALIDATION_FILES,
+    REPOSITORIES,
+    UNGROUPED,
+    LEAKED_FILES,
+    MOVED,
+    DUPLICATE_TURNS,
+)
 
 # A few large documents or groups can put this much more of the tokens in validation by chance.
 _TOLERATED_EXTRA_VALIDATION = 0.2
@@ -38,12 +52,13 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
     """What a dataset holds, and how it was made.
 
     `checked_share` is the share of the text's bytes that the reference engine encoded too.
-    `counters` has the command's own findings, such as unknown tokens. `reused` says that the
-    dataset was already finished, and `resumed_shards` how many of its shards an earlier run had
-    done. `fields` accounts for the records' fields, and `paired` says that each document is a
-    preference pair. `test_sets` has what `exclude` found of each test set. `guesses` has what
-    reading had to guess about the input. For a mix, `stage` says what it comes after, and
-    `asked_tokens` is the total that was asked for, if any.
+    `counters` has the command's own findings, such as unknown tokens. Those about the documents'
+    content include the duplicates that `dedup` dropped. `reused` says that the dataset was already
+    finished, and `resumed_shards` how many of its shards an earlier run had done. `fields` accounts
+    for the records' fields, and `paired` says that each document is a preference pair. `test_sets`
+    has what `exclude` found of each test set. `guesses` has what reading had to guess about the
+    input. For a mix, `stage` says what it comes after, and `asked_tokens` is the total that was
+    asked for, if any.
     """
 
     output: str
@@ -130,12 +145,18 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
             )
         return rows
 
+    def has_dropped_duplicates(self) -> bool:
+        """Return True if `--dedup` dropped a record, or some turns of one."""
+        return bool(self.records.reasons.get(DUPLICATE) or self.counters.get(DUPLICATE_TURNS))
+
     def findings(self) -> list[str]:
         """Return a phrase such as "unknown tokens: 3" for each of the `counters` that is not 0.
 
         The counters of preference pairs make one phrase. Those that are reported elsewhere are
-        skipped: `chats`, `completions`, and any with a colon in its name.
+        skipped: `chats`, `completions`, and any with a colon in its name. A phrase says so if its
+        count includes duplicates that were dropped.
         """
+        dedup_note = " (before --dedup)" if self.has_dropped_duplicates() else ""
         counters = dict(self.counters)
         # The line of shapes already says how many there are.
         counters.pop("chats", None)
@@ -146,12 +167,13 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
             rejected = counters.pop("longer_rejected", 0)
             phrases.append(
                 f"the chosen answer is the longer in {chosen:,} of {pairs:,} pairs "
-                f"({chosen / pairs:.1%}), the rejected in {rejected:,}"
+                f"({chosen / pairs:.1%}), the rejected in {rejected:,}{dedup_note}"
             )
         for name, count in counters.items():
             # A name with a colon is a detail of another counter, and a warning reports it.
             if count and ":" not in name:
-                phrases.append(f"{name.replace('_', ' ')}: {count:,}")
+                note = "" if name in _COUNTED_AFTER_DEDUP else dedup_note
+                phrases.append(f"{name.replace('_', ' ')}: {count:,}{note}")
         return phrases
 
     def _mix_lines(self) -> list[str]:

@@ -26,13 +26,10 @@ from tokenmill.build.leaks import count_leaks, keep_equal_documents_together
 from tokenmill.build.options import HoldoutOptions
 from tokenmill.build.output import DatasetOutput
 from tokenmill.build.stored_documents import DocumentChunk, StoredDocuments
-from tokenmill.build.summary import LEAKS, VALIDATION_FILES
+from tokenmill.build.summary import LEAKS, MOVED, VALIDATION_FILES
 from tokenmill.core.permutation import derive_key, scramble
 from tokenmill.dataset.tables import Table, take, whole_spans
 from tokenmill.sources.accounting import RecordCounts
-
-# The name of the counter of documents that changed their split to prevent a leak.
-MOVED = "documents_moved_to_the_split_of_an_equal_one"
 
 # Documents may be cut between the splits if there is one of this many tokens,
 _LONG_SINGLE_DOCUMENT = 256

@@ -55,7 +55,10 @@ _COUNTER_WARNINGS = {
         "{count:,} listing(s) of functions that were kept do not fit a row, or could not be "
         "masked. {seq_len_advice}."
     ),
-    "truncated_samples": "{count:,} sample(s) were cut short. {seq_len_advice}.",
+    "truncated_samples": (
+        "{count:,} sample(s) were cut short. An answer that is cut loses its stop token, so the "
+        "model learns less about when to stop. {seq_len_advice}."
+    ),
     "unknown_tokens": (
         "{count:,} unknown token(s) stand for characters that the tokenizer lacks. "
         "To keep those characters, use a byte-level tokenizer."
@@ -105,19 +108,21 @@ def _seq_len_advice(counters: ChatCounters) -> str:
     return f"Pass --seq-len {counters.tokens_in_longest_sample} to hold them all"
 
 
-def warn_of_counters(counts: RecordCounts, counters: ChatCounters) -> None:
+def warn_of_counters(counts: RecordCounts, counters: ChatCounters, *, before_dedup: bool) -> None:
     """Warn of records that an option would save, and of each counter that shows a loss of text.
 
     `counts` has the run's rejections by reason, of which only overlong samples and media get a
-    warning. `counters` is about the records that were kept. Lost reasoning is not reported here.
+    warning. `counters` is about the records that were not rejected, and `before_dedup` says that
+    `--dedup` then dropped some of those. Lost reasoning is not reported here.
     """
     if counts.reasons.get(reasons.TOO_LONG):
         warn(f"Some samples are too long. {_advice_for_reason(reasons.TOO_LONG, counters)}")
     if counts.reasons.get(reasons.NOT_TEXT):
         warn(f"Some records are not text. {_advice_for_reason(reasons.NOT_TEXT, counters)}")
+    note = " The count includes duplicates that --dedup dropped." if before_dedup else ""
     for name, warning in _COUNTER_WARNINGS.items():
         if count := getattr(counters, name):
-            warn(warning.format(count=count, seq_len_advice=_seq_len_advice(counters)))
+            warn(warning.format(count=count, seq_len_advice=_seq_len_advice(counters)) + note)
 
 
 def warn_of_template_use(counters: ChatCounters, *, template_given: bool) -> None:

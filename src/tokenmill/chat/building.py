@@ -75,7 +75,13 @@ def build_chats(
         warn_of_mixed_documents(tokenizer.name, "To keep them apart, use --pack none.")
     if counters.chats:
         warn_unless_it_stops(tokenizer, end_of_turn())
-    warn_of_chats(summary.records, counters, tokenizer, chat_options)
+    warn_of_chats(
+        summary.records,
+        counters,
+        tokenizer,
+        chat_options,
+        before_dedup=summary.has_dropped_duplicates(),
+    )
     warn_of_mixed_forms(summary.counters)
     warn_of_fields(summary.fields, chat_options.rename, paired=chat_options.paired)
     return summary
@@ -96,13 +102,19 @@ def check_chat_options(options: ChatOptions, tokenizer: Tokenizer) -> None:
 
 
 def warn_of_chats(
-    counts: RecordCounts, counters: ChatCounters, tokenizer: Tokenizer, options: ChatOptions
+    counts: RecordCounts,
+    counters: ChatCounters,
+    tokenizer: Tokenizer,
+    options: ChatOptions,
+    *,
+    before_dedup: bool = False,
 ) -> None:
     """Warn of overlong samples and of lost text, with the advice that fits the chat template.
 
     `counts` has the finished run's rejections by reason, and `counters` what happened to the
     records that it kept. `tokenizer` and `options` must be the run's own: made-up chats are
-    rendered with them, to find the options that would keep lost reasoning.
+    rendered with them, to find the options that would keep lost reasoning. `before_dedup` says
+    that `counters` includes duplicates that were then dropped.
     """
     if options.template:
         warn_of_template_use(counters, template_given=options.template_given)
@@ -117,4 +129,4 @@ def warn_of_chats(
             f"{counters.unprompted_reasoning_turns:,} turn(s) have reasoning that the template's "
             "generation prompt does not ask for. " + unprompted_reasoning_advice(tokenizer, options)
         )
-    warn_of_counters(counts, counters)
+    warn_of_counters(counts, counters, before_dedup=before_dedup)

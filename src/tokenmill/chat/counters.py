@@ -6,7 +6,9 @@ from tokenmill.core.counters import Counters
 
 
 class ChatCounters(Counters):
-    """Counts of what happened to the samples that were kept. Summaries store the field names.
+    """Counts of what happened to the samples that were not rejected.
+
+    They include any duplicates that `--dedup` drops later. Summaries store the field names.
 
     Attributes:
         chats: Samples that a chat template rendered, as opposed to completions.
