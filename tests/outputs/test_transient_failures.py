@@ -12,7 +12,7 @@ from tokenmill import Tokenizer, TokenmillError, asm
 from tokenmill.core.errors import TransientError
 from tokenmill.tokenizer import cache
 from tokenmill.tokenizer.fast import native
-from tokenmill.tokenizer.transformers_check import compare_with_transformers
+from tokenmill.tokenizer.transformers_check import TransformersComparison, compare_with_transformers
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +39,26 @@ def test_a_killed_comparison_with_transformers_is_tried_again(tmp_path, monkeypa
 
     monkeypatch.setattr(sys, "executable", dying_python)
     assert compare_with_transformers(tokenizer) == comparison  # a success is cached
+
+
+def test_each_comparison_with_transformers_says_what_is_new_about_it(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TOKENMILL_ASK_TRANSFORMERS", "1")
+    monkeypatch.setattr(
+        "tokenmill.tokenizer.transformers_check._compare_uncached",
+        lambda *arguments: TransformersComparison(name="TokenizersBackend"),
+    )
+    alone = cases.STORED / "inputs/tokenizer"
+    model = shutil.copytree(alone, tmp_path / "model")
+    (model / "config.json").write_text('{"model_type": "gpt2"}')
+
+    with caplog.at_level("INFO", "tokenmill"):
+        for folder, model_type in [(alone, "gpt2"), (model, "gpt2"), (alone, None)] * 2:
+            compare_with_transformers(Tokenizer.load(folder), model_type)
+
+    first, second, third = [each for each in caplog.messages if each.startswith("Comparing")]
+    assert "this tokenizer for a 'gpt2' model" in first
+    assert "this model's folder" in second
+    assert "this tokenizer without a model" in third
 
 
 def test_a_full_disk_does_not_make_the_slower_engine_permanent(tiny, monkeypatch):

@@ -104,8 +104,9 @@ def compare_with_transformers(
 ) -> TransformersComparison | None:
     """Compare the ids of `tokenizer` with those that `AutoTokenizer` gives for the same folder.
 
-    The first call for a tokenizer starts a subprocess, and its result is cached on disk. A failure
-    is not, since its cause may be a kill, a lack of memory, or a library that is installed later.
+    The first call starts a subprocess. Its result is cached on disk, for the same tokenizer files,
+    config.json and `model_type`. A failure is not, since its cause may be a kill, a lack of memory,
+    or a library that is installed later.
 
     Args:
         tokenizer: The tokenizer, from `Tokenizer.load`.
@@ -135,7 +136,14 @@ def compare_with_transformers(
     if cached and cached.failure is None:  # release a66fb29 cached failures too
         return cached
 
-    log.info("Comparing with AutoTokenizer, which is done once for each tokenizer.")
+    # AutoTokenizer chooses its class by the model too, so one tokenizer may be compared again.
+    if model_type:
+        subject = f"as it would load this tokenizer for a {model_type!r} model"
+    elif MODEL_CONFIG_FILE in files:
+        subject = "as it loads this model's folder"
+    else:
+        subject = "as it loads this tokenizer without a model"
+    log.info("Comparing with AutoTokenizer, %s. The result is cached for these files.", subject)
     comparison = _compare_uncached(tokenizer, address, revision, model_type)
     if comparison.failure is None:
         entry.write(comparison)
