@@ -36,7 +36,8 @@ SHARED_HELP = {
     "max_rejected": "The largest share of records that may be rejected before the command fails. "
     "Up to 20 rejected records are always allowed.",
     # Tokenizing
-    "bos": "The token that starts a document. Default: the one that the tokenizer adds, if any.",
+    "bos": "The token that starts a document, or `none` for no such token. Default: the one that "
+    "the tokenizer adds, if any.",
     "eos": "The token that ends a document. Default: the tokenizer's EOS.",
     "parse_special": "Encode special tokens in the input, such as <|endoftext|>, as those tokens. "
     "By default they are encoded as ordinary text.",
@@ -44,21 +45,23 @@ SHARED_HELP = {
     "checks. `reference` always uses the tokenizer's own library.",
     "max_tokens": "The maximum number of tokens in a piece, including any special tokens that the "
     "tokenizer adds.",
-    "overlap": "The number of tokens that each piece repeats from the previous one. They count "
-    "towards the limit.",
-    "reserve": "Leave room for this many more tokens, such as an EOS or a prompt.",
+    "overlap": "The most tokens that each piece repeats from the end of the previous one. They "
+    "count towards the piece's token limit.",
+    "reserve": "Keep each piece this many tokens below the limit, to leave room for an EOS or a "
+    "prompt.",
     # Chats
-    "template": "The chat template: a Jinja file, another model's folder or hub name, `alpaca`, "
-    "`nano`, or `own` for the tokenizer's template. If given, it applies to every record. By "
-    "default, chats get the tokenizer's template, and a plain-text prompt and completion get "
-    "none.",
+    "template": "The chat template: a Jinja file, another model's folder or hub name, the built-in "
+    "`alpaca` or `nano`, or `own` for the tokenizer's template. If given, it applies to every "
+    "record. By default, chats get the tokenizer's template, and records with a plain-text prompt "
+    "and completion get no template.",
     "template_var": "Variables for the chat template, such as enable_thinking=false or "
     "date=2026-03-01.",
     "train_on": "Train on every assistant turn, only the last one, or all tokens.",
-    "per_turn": "Make a separate sample for each assistant turn. This keeps the reasoning of "
-    "earlier turns, which many templates drop.",
-    "rename": "Read one of your fields, message keys or roles under a name that tokenmill knows, "
-    "such as topic=question.",
+    "per_turn": "Make a separate document for each assistant turn, with the conversation up to "
+    "that turn. Use it to train on every turn's reasoning, since many templates keep only the last "
+    "turn's.",
+    "rename": "Read one of your fields, message keys or roles under a name that tokenmill knows. "
+    "For example, customer=user reads the role `customer` as `user`.",
     "ignore_field": "Skip this field or message key without a warning.",
     "system": "A Jinja template that builds the system message from a record's fields.",
     "user": "A Jinja template that builds the user's message, such as "
@@ -68,21 +71,21 @@ SHARED_HELP = {
     "skip_media": "Leave out records that contain an image, audio, a video or a file. By default "
     "they are rejected as bad records.",
     # Rows, the validation split and decontamination
-    "seq_len": "The exact number of tokens in each row. For a trainer that needs one more token "
-    "for its targets, add 1: Nano's block size of 512 needs 513.",
+    "seq_len": "The exact number of tokens in each row. If your trainer reads one more token than "
+    "its context length, as the last target, add 1: pass 513 for a context of 512.",
     "seed": "The seed of the shuffle.",
     "val": "The share of documents held out for validation.",
     "val_seed": "The seed that chooses the validation split.",
     "group_by": "Keep records with the same value of this field in the same split, training or "
-    "validation. It may be a dotted path.",
-    "min_tokens": "Train only on documents that have at least this many tokens.",
+    "validation. For a nested field, use a dotted path such as meta.book.",
+    "min_tokens": "Leave out training documents that have fewer tokens than this.",
     "dedup": "Drop documents that have the same text or tokens as an earlier one.",
     "exclude": "A test set to decontaminate against, in any input format. Records that overlap it "
     "are left out.",
     "exclude_field": "The field of the test set to search for. It may be a dotted path. Default: "
     "every field that contains text.",
-    "exclude_ngram": "The number of consecutive words that a record must share with a test item "
-    "to be left out. A shorter test item must match in full.",
+    "exclude_ngram": "A record is left out if it shares this many consecutive words with an item "
+    "of the test set. An item with fewer words must match in full.",
     # Where the work runs
     "workers": "The number of worker processes. Default: one for each core.",
     "executor": "Run on this machine, or on a Ray cluster.",

@@ -172,12 +172,12 @@ def export(
 
     Args:
         output: The folder to write. For the `jsonl` format, - means standard output.
-        format: The trainer's format. Use `parquet` for Hugging Face datasets, TRL and unsloth,
-            `datatrove` for nanotron, `mds` for LLM Foundry, and `litdata` for litgpt. `jsonl`
+        format: The trainer's format. Hugging Face datasets, TRL and unsloth read `parquet`.
+            nanotron reads `datatrove`, LLM Foundry reads `mds`, and litgpt reads `litdata`. `jsonl`
             writes each document's text and where it came from.
         number: For `nano`: the number in the file names, such as the 0 in pt_train_0.base64.
-        tokenizer_name: For `datatrove`: the tokenizer's hub name or path on the machine that
-            trains.
+        tokenizer_name: For `datatrove`: the hub name or path from which the trainer will load the
+            tokenizer. Default: the name that the dataset records.
     """
     options = ExportOptions(format=format, number=number, tokenizer_name=tokenizer_name)
     _check_options(options)

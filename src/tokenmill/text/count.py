@@ -86,7 +86,8 @@ def count(
     Args:
         inputs: Files, folders, globs, URLs, or - for standard input. The summary has a count for
             each input, and the total.
-        chat: Read the input as chats, as `sft` does, and also count the tokens that have loss.
+        chat: Read the input as chats, as `sft` does, and also count the tokens that have loss. The
+            options for chats, such as --train-on, require it.
         sample: Estimate the counts from this share of the records, such as 0.01.
         seed: The seed that chooses the sample.
         field: The field that contains the text. It may be a dotted path. The texts of several

@@ -95,9 +95,11 @@ def pretrain(
             the files of one repository. The files are in random order, and each is preceded by its
             path.
         path_field: With --join-by, the field that contains a file's path. Default: path.
-        fim: The share of samples to rearrange for fill-in-the-middle (FIM). Long texts are first
-            divided into samples that fit a row.
-        fim_spm: The share of FIM samples that use the suffix-prefix-middle order.
+        fim: The share of texts to rearrange for fill-in-the-middle (FIM), from 0 to 1. A text that
+            is longer than a row is first divided into parts that fit, and each part counts
+            separately.
+        fim_spm: The share of the rearranged texts that put the suffix before the prefix (SPM
+            order).
         fim_tokens: The three FIM marker tokens, as text or ids. Default: the tokenizer's own.
         field: The field that contains the text. It may be a dotted path. The texts of several
             fields are joined by an empty line. Default: text or content.

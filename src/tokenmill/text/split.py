@@ -112,8 +112,8 @@ def split(
         output: The file to write, or - for standard output. It is compressed if its name ends in
             .gz or .zst.
         field: The field that contains the text. Default: text or content.
-        file_field: Add a field with this name to each piece, containing the input file that it came
-            from.
+        file_field: Add a field with this name to each output record. Its value is the path of the
+            input file.
     """
     rules = RejectionRules(strict=strict, max_rejected=max_rejected)
     pool = Workers(count=workers, executor=executor)

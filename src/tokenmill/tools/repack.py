@@ -55,9 +55,9 @@ def repack(
         seq_len: The number of tokens in each row. Default: unchanged.
         pack: How documents are packed into rows. Default: unchanged.
         seed: The seed of the shuffle. Default: unchanged.
-        max_tokens: Train only on documents that have at most this many tokens.
-        compact: Copy only the documents that the rows use. By default, the new dataset links to all
-            of the source's token files.
+        max_tokens: Leave out training documents that have more tokens than this.
+        compact: Copy only the documents that the new rows use. By default, the new dataset has hard
+            links to all of the source's token files, or copies of them on another file system.
     """
     limits = LengthLimits.parse(min_tokens, max_tokens)
     dataset_output = DatasetOutput(output, overwrite=overwrite)

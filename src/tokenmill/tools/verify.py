@@ -63,7 +63,7 @@ class Verified(msgspec.Struct):
 def verify(
     dataset: DatasetFolder, *, retokenize: bool = False, workers: int | None = None
 ) -> Verified:
-    """Check that no file of a dataset is missing or damaged. The error names any that is.
+    """Check that no file of a dataset is missing or damaged, and name any such file.
 
     It also warns of leaks, which are training documents with the same tokens as a validation
     document. For a dataset at a URL, it reads the remote files, even if the cache has a copy.

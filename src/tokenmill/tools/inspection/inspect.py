@@ -78,14 +78,16 @@ def inspect(
     >>> inspect("out", step=40, batch_size=64, seed=0).steps[0].files[0].file
 
     Args:
-        dataset: A dataset's folder or URL, or the output of `model train`.
+        dataset: A dataset's folder or URL, or the output folder of `model train`.
         split: The split to show.
         row: Print this row as text, and mark the tokens that have loss.
         step: List the contents of the batch at this training step, or at a range of steps such as
-            40-42. Steps count from 0, so step N in the log of `model train` is N-1 here.
-        batch_size: With `step`, the loader's global batch size. It is not needed for the output of
-            `model train`, which records it.
-        seed: With `step`, the loader's seed. It is not needed for the output of `model train`.
+            40-42. Steps count from 0, but the log of `model train` counts from 1, so pass 49 for
+            its step 50.
+        batch_size: With `step`, the global batch size of the `Loader` that you trained with. It is
+            not needed for the output of `model train`, which records it.
+        seed: With `step`, the seed of the `Loader` that you trained with. It is not needed for the
+            output of `model train`.
         trained_on: For the output of `model train`: the dataset that it trained on. It is needed
             only if the dataset has moved, or the run did not record its path.
         html: Write a self-contained HTML report with a few sample rows. An existing file is

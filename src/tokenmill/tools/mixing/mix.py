@@ -107,22 +107,22 @@ def mix(
         datasets: Each dataset's folder with its weight, as in web=0.7, or with its number of
             epochs, as in books=2x.
         tokens: The total number of training tokens, such as 400k, 2.5B or 1e9. Sources that are
-            given in epochs get their tokens first, and the weights divide the rest. Default: the
-            tokens of those epochs, plus as many as the weighted sources have. With --after, the
-            default is the most at which no weighted source repeats.
-        after: The dataset of the previous stage. Everything that it and the stages before it
-            trained on counts as used.
-        state: The loader's saved state, as a JSON file, if training on the previous stage stopped
-            early. Only the rows that the loader had returned by then count as used.
-        max_tokens: Train only on documents that have at most this many tokens.
+            given in epochs get their tokens first, and the weighted sources share the rest. By
+            default, the weighted sources share as many tokens as they contain in total. With
+            --after, they share by default as many as is possible without repeating a document.
+        after: The dataset of the previous stage of training. The new mix prefers documents that no
+            earlier stage has used.
+        state: With --after, a JSON file with the `state_dict()` of your `Loader`. Pass it if the
+            previous stage stopped early, so that its unread rows do not count as used.
+        max_tokens: Leave out training documents that have more tokens than this.
         seq_len: The number of tokens in each row. Default: that of the previous stage, or else the
             longest among the sources.
         pack: How documents are packed into rows. Default: `none` for preference pairs, `concat` if
-            every source uses it, and `best-fit` otherwise. A later stage is packed like the
-            previous one where possible.
-        seed: The seed of the sample and of the shuffle.
-        dedup: Drop exact duplicates across the sources. The copy in validation is kept if there is
-            one, and otherwise the first.
+            every source uses it, and `best-fit` otherwise. With --after, the default is the
+            previous stage's packing, unless that would cut conversations or FIM samples.
+        seed: The seed that chooses and shuffles the documents.
+        dedup: Drop exact duplicates across the sources. If one copy is in a validation split, that
+            copy is kept. Otherwise the first copy is kept.
         workers: The number of processes that search for the test sets of `exclude`. Default: one
             for each core.
     """
