@@ -151,3 +151,11 @@ def test_no_lines_are_given_if_the_tokens_do_not_show_them(texts, tiny):
     tokenmill.import_tokens([{"input_ids": ids}], tiny, "imported", val=0)
     for folder in ("stripped", "imported"):
         assert {piece.lines for piece in shown_pieces(folder)} == {None}
+
+
+def test_damage_elsewhere_in_a_document_is_a_clear_error(texts, tiny):
+    tokenmill.pretrain("repo/3.py", tiny, "out", seq_len=37, val=0)
+    ids = Path("out/shards/00000.ids")
+    ids.write_bytes(ids.read_bytes()[:-8] + b"\xff" * 8)
+    with pytest.raises(tokenmill.TokenmillError, match=r"00000\.ids has ids .* tokenmill verify"):
+        tokenmill.inspect("out", row=0)

@@ -18,10 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.core.errors import TokenmillError
 from tokenmill.dataset.fim_order import in_original_order
 from tokenmill.dataset.manifest import Origin
 from tokenmill.dataset.reader import Dataset
-from tokenmill.dataset.tables import Table, files_of_documents
+from tokenmill.dataset.tables import Table, files_of_documents, shard_file
 from tokenmill.sources.formats.stored import is_plain_text, is_source_file
 from tokenmill.text.code.repositories import repository_style
 from tokenmill.tokenizer import Tokenizer
@@ -83,7 +84,11 @@ class LineFinder:
         self._keeps_line_ends = cache(self._probe_line_ends)
 
     def trace_row(self, index: int) -> list[PieceTrace]:
-        """Return where each of `dataset.pieces(index)` lies in its text."""
+        """Return the lines of text that each of `dataset.pieces(index)` has, in the same order.
+
+        This decodes the pieces' whole documents. Raises `TokenmillError` if one of those has an id
+        outside the vocabulary.
+        """
         found = []
         for start, length, shard, document, _ in self._dataset.spans_of(index).tolist():
             first = start - int(self._dataset.shard_table(shard, "docs")[document]["start"])
@@ -93,7 +98,10 @@ class LineFinder:
         return found
 
     def _samples_in(self, shard: int, document: int, first: int, end: int) -> list[_Sample]:
-        """Return the samples that have some of the tokens `first:end` of a document, in order."""
+        """Return the samples that have some of the tokens `first:end` of a document, in order.
+
+        They are files if `--join-by` made the document. Otherwise the only one is the document.
+        """
         if not self._manifest.shards[shard].joined:
             return [_Sample(shard, document)]
         files = self._dataset.shard_table(shard, "files")
@@ -111,7 +119,11 @@ class LineFinder:
         return self._manifest.origins[self._manifest.shards[shard].origin]
 
     def _lines(self, sample: _Sample, first: int, end: int) -> TextLines | None:
-        """Return the lines of `sample` that lie within the tokens `first:end` of its document."""
+        """Return the lines of `sample` that lie within the tokens `first:end` of its document.
+
+        Returns None if they cannot be worked out, or if those tokens have none of the record's
+        text. A FIM sample gives all its lines, whichever tokens are asked for.
+        """
         origin = self._origin(sample.shard)
         if origin.job.command != "pretrain":
             return None
@@ -141,9 +153,10 @@ class LineFinder:
         return TextLines(first_line, last_line, within="file" if first_line_in_file else "record")
 
     def _first_line_in_file(self, sample: _Sample) -> int | None:
-        """Return the line on which the record's text starts, or None if it is not the file's text.
+        """Return the line of the input file on which the record's text starts, counted from 1.
 
-        That is so for a field of a record, and for a text that `--text` or `--field` put together.
+        Returns None if the text's lines are not the file's. That is so for a field of a record, and
+        for a text that `--text` or `--field` put together.
         """
         origin = self._origin(sample.shard)
         options = origin.job.options
@@ -161,7 +174,10 @@ class LineFinder:
         return line if is_plain_text(stored, self._manifest.guesses) else None
 
     def _earlier_samples(self, sample: _Sample) -> list[_Sample] | None:
-        """Return the record's samples that precede `sample`, or None if one may be gone."""
+        """Return the earlier parts of the record that `--fim` divided to make `sample`, in order.
+
+        Returns None if one may be missing from the dataset, as after `repack --compact`.
+        """
         shard = self._manifest.shards[sample.shard]
         if shard.compacted and shard.fim_markers and not shard.joined:
             return None  # compacting numbers the remaining documents from 0 again
@@ -195,7 +211,11 @@ class LineFinder:
         return text.content.count(b"\n", text.start, text.end)
 
     def _decode(self, sample: _Sample) -> _SampleText:
-        """Decode `sample` in its original order, and find the record's own text in the result."""
+        """Decode one document, or one file of a joined document, to UTF-8.
+
+        A FIM sample is put back in its original order. In the result, `content[start:end]` is the
+        record's own text, without the EOS, the repository's name, the path or a file separator.
+        """
         shard = self._manifest.shards[sample.shard]
         table = self._table(sample.shard)
         document = sample.number
@@ -226,6 +246,9 @@ class LineFinder:
             separator = self._style.file_separator.encode()
 
         ids = ids.astype(np.uint32)
+        if ids.max(initial=0) >= self._tokenizer.vocab_size:
+            path = self._dataset.folder / shard_file(sample.shard, "ids")
+            raise TokenmillError(f"{path} has ids that are no tokens. Run tokenmill verify.")
         content = self._tokenizer.byte_table.joined_bytes(ids)
         offsets = self._tokenizer.byte_table.byte_offsets(ids)
         start = 0
@@ -239,7 +262,10 @@ class LineFinder:
         return _SampleText(content, start, end, first_token, None if is_rearranged else offsets)
 
     def _continues_a_file(self, sample: _Sample) -> bool:
-        """Return True if a joined sample is a section that follows another, and so has no path."""
+        """Return True if a sample of a joined document goes on with the file of the one before.
+
+        A huge file is read in sections, and only the first is preceded by the file's path.
+        """
         table = self._table(sample.shard)
         entry = table[sample.number]
         if self._manifest.shards[sample.shard].fim_markers or not entry["start"]:
