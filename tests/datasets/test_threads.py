@@ -1,11 +1,14 @@
 """The driver's passes over all documents give the same result in any number of threads."""
 
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tokenmill
 from tokenmill.build.buckets import Buckets
+from tokenmill.core.hashing import FileInfo
 from tokenmill.core.thread_map import thread_map
 
 ENTRY = np.dtype([("key", "<u8"), ("key2", "<u8"), ("number", "<u8")])
@@ -37,6 +40,39 @@ def test_thread_map_raises_the_error_and_leaves_no_thread():
     with pytest.raises(ZeroDivisionError):
         list(thread_map(lambda item: 1 / item, [3, 2, 1, 0, 1], threads=3))
     assert threading.active_count() == before
+
+
+def test_large_files_are_checked_where_ctrl_c_can_interrupt(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("Some words. " * 500)
+    tokenmill.pretrain("in.txt", tiny, "out", seq_len=64, val=0)
+    monkeypatch.setattr("tokenmill.runner.output._LARGEST_HASHED_IN_THREAD", 1000)
+    in_main_thread = {}
+    damage = FileInfo.damage
+
+    def watched_damage(info, path, **options):
+        in_main_thread[info.size] = threading.current_thread() is threading.main_thread()
+        return damage(info, path, **options)
+
+    monkeypatch.setattr(FileInfo, "damage", watched_damage)
+    assert tokenmill.pretrain("in.txt", tiny, "out", seq_len=64, val=0).reused
+    assert in_main_thread == {size: size > 1000 for size in in_main_thread}
+    assert set(in_main_thread.values()) == {False, True}
+
+    ids = Path("out/shards/00000.ids")
+    original = ids.read_bytes()
+    ids.write_bytes(original[::-1])
+    assert not tokenmill.pretrain("in.txt", tiny, "out", seq_len=64, val=0).reused
+    assert ids.read_bytes() == original
+
+
+def test_verify_starts_no_thread_with_one_worker(tiny, tmp_path, monkeypatch):
+    records = [{"text": f"Document {number}."} for number in range(40)]
+    tokenmill.pretrain(records, tiny, tmp_path / "out", seq_len=64, val=0.5)
+    monkeypatch.setattr("tokenmill.build.sizing._FEWEST_DOCUMENTS_PER_THREAD", 1)
+    monkeypatch.setattr("tokenmill.build.sizing.usable_cpus", lambda: 4)
+    monkeypatch.setattr("tokenmill.core.thread_map.ThreadPoolExecutor", None)
+    assert tokenmill.verify(tmp_path / "out", workers=1).documents == 40
 
 
 @pytest.fixture(params=[1, 3])

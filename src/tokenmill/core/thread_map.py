@@ -18,8 +18,11 @@ def thread_map(
     """Lazily yield `function(item)` for each of `items`, in order, using up to `threads` threads.
 
     Unlike `Executor.map`, this takes only `threads` items ahead of the result that is being used.
-    `items` is iterated in the calling thread, and an exception in `function` is raised there. The
-    threads end when the iterator is used up or dropped. With `threads=1`, none is started.
+    `items` is iterated in the calling thread, and an exception in `function` is raised there. With
+    `threads=1`, no thread is started.
+
+    The threads end when the iterator is used up or dropped. That waits for the items that were
+    already taken, even after an error or Ctrl-C, so no call of `function` should take long.
     """
     if threads == 1:
         yield from map(function, items)

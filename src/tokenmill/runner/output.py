@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -43,6 +44,8 @@ from tokenmill.runner.work_folder import WorkFolder
 
 # A scheme and one slash, since `Path` turns `s3://bucket` into `s3:/bucket`.
 _URL = re.compile(r"[A-Za-z][\w+]+:/")
+# In bytes. Ctrl-C has to wait for a thread's file, and an export may be one file of many gigabytes.
+_LARGEST_HASHED_IN_THREAD = 2**28
 _OUT_OF_SPACE_ERRORS = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -272,7 +275,7 @@ class Output:
         return ExistingFiles(self.root, listed, self._is_repairable)
 
     def _first_damage(self, ledger: Ledger) -> str | None:
-        """Return a message about the first of the ledger's files that is missing or changed.
+        """Return a message about one of the ledger's files that is missing or changed.
 
         The result is None if all are intact. Each is read and hashed, except for those in
         `incidental`, which the user may edit or delete.
@@ -282,7 +285,9 @@ class Output:
             return ledger.files[name].damage(self.root / name)
 
         names = [name for name in ledger.files if name not in self.incidental]
-        damages = thread_map(damage_of, names, hashing_threads())
+        small = [name for name in names if ledger.files[name].size <= _LARGEST_HASHED_IN_THREAD]
+        large = [name for name in names if ledger.files[name].size > _LARGEST_HASHED_IN_THREAD]
+        damages = chain(thread_map(damage_of, small, hashing_threads()), map(damage_of, large))
         return next(filter(None, damages), None)
 
     def _refuse_overlap(self, input_paths: set[Path]) -> None:

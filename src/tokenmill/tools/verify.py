@@ -85,8 +85,9 @@ def verify(
             named += f", and {len(faults) - _MOST_FAULTS_NAMED} more"
         raise TokenmillError(f"The dataset is damaged: {named}. Copy or build it again.")
     opened = open_dataset(folder)
-    retokenized = require_same_ids(opened, Workers(count=workers)) if retokenize else 0
-    leaks = _count_leaks_in_ids(opened)
+    pool = Workers(count=workers)
+    retokenized = require_same_ids(opened, pool) if retokenize else 0
+    leaks = _count_leaks_in_ids(opened, pool.cores)
     warn_of_stored_leaks(name, leaks, paired=manifest.paired)
     documents = sum(shard.documents for shard in manifest.shards)
     return Verified(
@@ -101,16 +102,18 @@ def verify(
     )
 
 
-def _count_leaks_in_ids(dataset: Dataset) -> int:
+def _count_leaks_in_ids(dataset: Dataset, cores: int) -> int:
     """Return how many training documents have the same tokens as a validation document.
 
     Preference pairs also count if they have the same prompt. `dataset` may be either split. All its
-    ids are read and hashed, since the stored hashes are not trusted.
+    ids are read and hashed, since the stored hashes are not trusted. At most `cores` are used.
     """
     if not dataset.manifest.splits["val"].documents:
         return 0
     with tempfile.TemporaryDirectory() as scratch:
-        documents = StoredDocuments(dataset.folder, dataset.manifest, Path(scratch), rehash=True)
+        documents = StoredDocuments(
+            dataset.folder, dataset.manifest, Path(scratch), rehash=True, cores=cores
+        )
         return count_leaks(SplitAssignment.of_dataset(documents, dataset))
 
 
