@@ -25,7 +25,7 @@ from tokenmill.core.command_line import (
 from tokenmill.core.hashing import FileInfo
 from tokenmill.core.progress import escape_surrogates
 from tokenmill.dataset.manifest import MANIFEST_FILE, Invocation, Manifest
-from tokenmill.sources.input_file import is_url
+from tokenmill.sources.input_file import is_url, local_path
 from tokenmill.sources.remote.retry import without_secrets
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.files import names
@@ -159,7 +159,7 @@ def _names_file(typed: str, file_names: set[str]) -> bool:
 
     It may have a format prefix such as `csv:`, or lack the `.bin` of a Megatron pair.
     """
-    path = os.path.normpath(os.path.expanduser(typed.removeprefix("file://")))
+    path = os.path.normpath(local_path(typed))
     without_prefix = os.path.normpath(typed.partition(":")[2])
     if not file_names.isdisjoint((typed, path, without_prefix)):
         return True

@@ -22,6 +22,7 @@ from tokenmill.dataset.tables import (
     JOINED_FILE,
     Table,
     files_of_documents,
+    group_by_shard,
     hashes_dtype,
     read_chunk,
     shard_file,
@@ -180,9 +181,7 @@ class StoredDocuments:
         table is mapped only while it is read, so that memory does not grow.
         """
         entries = np.empty(len(spans), DOCUMENT)
-        by_shard = spans["shard"].argsort()
-        shards, firsts = np.unique(spans["shard"][by_shard], return_index=True)
-        for shard, indices in zip(shards.tolist(), np.split(by_shard, firsts[1:]), strict=False):
+        for shard, indices in group_by_shard(spans):
             table = map_table(self._folder / shard_file(shard, "docs"), DOCUMENT)
             entries[indices] = table.take(spans["document"][indices])
         return entries

@@ -68,9 +68,7 @@ _COUNTER_WARNINGS = {
 
 def rejection_advice(counts: RecordCounts, counters: ChatCounters) -> str:
     """Return a suggestion for the most common reason for rejection, or "" if there is none."""
-    found = sorted(counts.by_reason())  # sorted so that a tie is always broken in the same way
-    most_common = max(found, key=lambda reason: counts.reasons[reason], default="")
-    return _advice_for_reason(most_common, counters)
+    return _advice_for_reason(counts.commonest_reason(), counters)
 
 
 def _advice_for_reason(reason: str, counters: ChatCounters) -> str:

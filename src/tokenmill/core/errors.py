@@ -1,5 +1,6 @@
 """The errors that a user can act on, and the checks that raise them."""
 
+import errno
 import importlib.util
 import operator
 from collections.abc import Collection, Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from typing import SupportsIndex
 
 SAVE_AS_UTF8 = "Save it as UTF-8."
+# The `errno` of a write that fails at a full disk, at a quota, or at a limit on a file's size.
+OUT_OF_SPACE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TokenmillError(Exception):

@@ -14,7 +14,6 @@ The cache's `datasets` folder holds:
     URL-HASH/CHECKSUM/partial/      downloads that have not finished
 """
 
-import errno
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -24,14 +23,13 @@ from pathlib import Path
 
 from tokenmill.core.atomic import link_or_copy, write_atomically
 from tokenmill.core.cache import cache_folder
-from tokenmill.core.errors import TokenmillError
+from tokenmill.core.errors import OUT_OF_SPACE_ERRORS, TokenmillError
 from tokenmill.core.hashing import FileInfo, checksum, value_checksum
 from tokenmill.core.progress import Advance, log, printable, progress, warn
 from tokenmill.dataset.manifest import MANIFEST_FILE, Manifest, parse_manifest
 from tokenmill.sources.remote.folder import RemoteFolder
 
 _PARALLEL_DOWNLOADS = 8
-_CACHE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CACHE_ADVICE = "Set XDG_CACHE_HOME to a writable folder with room for the dataset."
 
 
@@ -226,7 +224,7 @@ class _Download:
                         file.write(block)
                         file.flush()
             except OSError as error:
-                if error.errno in _CACHE_ERRORS:
+                if error.errno in OUT_OF_SPACE_ERRORS:
                     raise _cache_error(self.folder, error) from None
                 raise
 

@@ -11,7 +11,6 @@ So a run that fails changes nothing, and only files that a ledger lists are ever
 `permission` has the checks, `work_folder` the layout of the work, and `publishing` the moves.
 """
 
-import errno
 import os
 import re
 import tempfile
@@ -22,7 +21,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
-from tokenmill.core.errors import TokenmillError, TransientError
+from tokenmill.core.errors import OUT_OF_SPACE_ERRORS, TokenmillError, TransientError
 from tokenmill.core.hashing import hashing_threads
 from tokenmill.core.progress import warn
 from tokenmill.core.thread_map import thread_map
@@ -46,7 +45,6 @@ from tokenmill.runner.work_folder import WorkFolder
 _URL = re.compile(r"[A-Za-z][\w+]+:/")
 # In bytes. Ctrl-C has to wait for a thread's file, and an export may be one file of many gigabytes.
 _LARGEST_HASHED_IN_THREAD = 2**28
-_OUT_OF_SPACE_ERRORS = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
 
 class Output:
@@ -155,7 +153,7 @@ class Output:
                 self._work_folder.remove()
         except OSError as error:
             # A failed `write` does not say which file it was for.
-            if error.errno in _OUT_OF_SPACE_ERRORS and error.filename is None:
+            if error.errno in OUT_OF_SPACE_ERRORS and error.filename is None:
                 error.filename = str(self.path)
             raise
 

@@ -139,6 +139,13 @@ class RecordCounts(msgspec.Struct):
             if (reason in LEFT_OUT) == left_out
         }
 
+    def commonest_reason(self) -> str:
+        """Return the reason for which the most records were rejected, or "" if none was.
+
+        Records that were left out do not count. A tie goes to the first in alphabetical order.
+        """
+        return max(sorted(self.by_reason()), key=lambda reason: self.reasons[reason], default="")
+
     def tally(self, *, left_out: bool = False) -> str:
         """Return `by_reason` as a phrase, such as `3 empty text, 1 malformed JSON`."""
         counts = self.by_reason(left_out=left_out)

@@ -169,11 +169,9 @@ class Corpus:
         It is for a corpus with `has_reading_options=False`, and is about the commonest reason. The
         result is "" for any other corpus, or if the usual advice names neither option.
         """
-        reasons = self.counts.by_reason()
-        if self._has_reading_options or not reasons:
+        if self._has_reading_options:
             return ""
-        commonest = max(reasons, key=lambda reason: reasons[reason])
-        return _ADVICE_WITHOUT_OPTIONS.get(commonest, "")
+        return _ADVICE_WITHOUT_OPTIONS.get(self.counts.commonest_reason(), "")
 
     def texts(self, fields: Sequence[str] = TEXT_FIELDS, limit: int | None = None) -> Iterator[str]:
         """Yield each record's text, in one pass, and reject the records that have no valid text.

@@ -6,7 +6,6 @@
 4. A source tree, `code:DIR`, is listed by `source_trees`.
 """
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -20,7 +19,7 @@ from tokenmill.runner.output import Output
 from tokenmill.sources import local
 from tokenmill.sources.arguments import resolve_sources
 from tokenmill.sources.guesses import Guess
-from tokenmill.sources.input_file import FileList, InputFile, is_url
+from tokenmill.sources.input_file import FileList, InputFile, is_url, local_path
 from tokenmill.sources.objects import copy_object
 from tokenmill.sources.options import ReadOptions
 from tokenmill.sources.pipes import copy_pipe, is_pipe
@@ -180,7 +179,7 @@ def list_files(typed: str, spool: Spool) -> FileList:
         return stores.list_files(typed, spool.save_copy)
     if is_pipe(typed):
         return FileList.of_one(copy_pipe(typed, spool))
-    return local.list_files(os.path.expanduser(typed.removeprefix("file://")))
+    return local.list_files(local_path(typed))
 
 
 def _expand(

@@ -46,6 +46,11 @@ def is_url(text: str) -> bool:
     return bool(re.match(r"(?!file:)[a-z][a-z0-9+]*://", text))
 
 
+def local_path(typed: str) -> str:
+    """Return a local input as the user typed it, but without `file://` and with `~` expanded."""
+    return os.path.expanduser(typed.removeprefix("file://"))
+
+
 class TreeEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """The place of a file in a source tree.
 

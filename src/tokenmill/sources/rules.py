@@ -90,8 +90,7 @@ class RejectionRules(OptionGroup, frozen=True):
         if self.strict:
             raise strict_error(next(each for each in rejections if not each.left_out))
 
-        reasons = counts.by_reason()
-        commonest = max(reasons, key=lambda reason: reasons[reason])
+        commonest = counts.commonest_reason()
         example = next(each for each in rejections if each.reason == commonest)
         report = f"{counts.rejected:,} of {counts.read:,} records ({counts.tally()})."
         report += f"\nFor example, {str(example).rstrip('.')}."

@@ -12,7 +12,7 @@ from tokenmill.core.errors import TokenmillError
 from tokenmill.core.progress import warn
 from tokenmill.sources.formats import open_input
 from tokenmill.sources.guesses import SKIPPED_SPLIT, Guess
-from tokenmill.sources.input_file import InputFile
+from tokenmill.sources.input_file import InputFile, local_path
 
 # The words by which `datasets` knows a split in the name of a file or folder.
 _SPLIT_WORD = re.compile(
@@ -89,7 +89,7 @@ def is_data_set(folder: str, inner_paths: Sequence[str]) -> bool:
     for name in map(os.path.basename, inner_paths):
         if _NUMBERED_FILE.search(name) or _DATA_SET_METADATA.fullmatch(name):
             return True
-    root = Path(os.path.expanduser(folder.removeprefix("file://")))
+    root = Path(local_path(folder))
     with suppress(OSError), (root / "README.md").open("rb") as readme:
         if readme.read(3) == b"---":  # the YAML header of a data set card
             return True

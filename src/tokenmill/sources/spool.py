@@ -6,7 +6,6 @@ first written to disk. A spool holds a lock on a file `tokenmill-spool-X.lock`, 
 next spool in that folder removes them.
 """
 
-import errno
 import fcntl
 import os
 import re
@@ -20,7 +19,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Self
 
-from tokenmill.core.errors import TokenmillError, TransientError
+from tokenmill.core.errors import OUT_OF_SPACE_ERRORS, TokenmillError, TransientError
 from tokenmill.sources.formats import open_input
 from tokenmill.sources.formats.format import Part, cut_anywhere
 from tokenmill.sources.input_file import InputFile, is_url, stamp_of
@@ -29,7 +28,6 @@ from tokenmill.sources.options import ReadOptions
 _PREFIX = "tokenmill-spool-"
 # Up to two suffixes at the end of a name, such as `.jsonl.gz`.
 _SUFFIXES = re.compile(r"(\.\w{1,8}){0,2}\Z", re.ASCII)
-_NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Under a limit, a copy's records are counted at this size, and again each time that it doubles.
 _FIRST_COUNT_AT_BYTES = 2**20
 
@@ -107,7 +105,7 @@ class Spool:
             is_complete = self._write(name, path, blocks)
         except BaseException as error:
             path.unlink(missing_ok=True)
-            if getattr(error, "errno", None) in _NO_ROOM_ERRORS:
+            if getattr(error, "errno", None) in OUT_OF_SPACE_ERRORS:
                 raise TransientError(
                     f"{name} can be read only once, and {path.parent} has no room for a copy. "
                     "Free some space there, or save the input as a file."

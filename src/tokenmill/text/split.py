@@ -191,9 +191,7 @@ def _rejected_name(output: FileOutput) -> str:
 
 def _advice(counts: RecordCounts) -> str:
     """Return the fix to suggest for the rejected records, or "" to use the general one."""
-    reasons = counts.by_reason()
-    commonest = max(reasons, key=lambda reason: reasons[reason], default=None)
-    if commonest in ("no text field", "text is not a string"):
+    if counts.commonest_reason() in ("no text field", "text is not a string"):
         return (
             "Name the text's field with --field. split needs the text in a field of its own, at "
             "the top of each record, and takes no dotted path."

@@ -4,7 +4,6 @@ The API key and any login or query in the URL are sent to that server, and go no
 may echo them, so they are removed from all that it says.
 """
 
-import base64
 import json
 import os
 import re
@@ -18,6 +17,7 @@ import msgspec
 from tokenmill.core.errors import RefusedRequest, TokenmillError, TransientError
 from tokenmill.model.generation import Generated, Sampling
 from tokenmill.sources.remote.retry import is_temporary_status, require_encoded_password, retrying
+from tokenmill.sources.remote.web import basic_credentials
 
 if TYPE_CHECKING:
     from urllib.error import HTTPError
@@ -81,8 +81,7 @@ class Endpoint:
         secrets = [key]
         secrets += [value for _, value in parse_qsl(parts.query) if len(value) >= _SHORTEST_TOKEN]
         if parts.username or parts.password:
-            login = unquote(f"{parts.username}:{parts.password or ''}")
-            encoded_login = base64.b64encode(login.encode()).decode()
+            encoded_login = basic_credentials(parts)
             self._authorization = f"Basic {encoded_login}"
             secrets += [encoded_login, unquote(parts.password or parts.username or "")]
         self._secrets = _spellings_of(secrets)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from tokenmill.core.errors import TokenmillError
 from tokenmill.sources.input_file import FileList, InputFile, ListedFile
@@ -50,10 +50,14 @@ def _get(url: str, byte_range: str = "") -> Any:
     if byte_range:
         request.add_header("Range", f"bytes={byte_range}")
     if parts.username:
-        login = unquote(f"{parts.username}:{parts.password or ''}")
-        credentials = base64.b64encode(login.encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {credentials}")
+        request.add_unredirected_header("Authorization", f"Basic {basic_credentials(parts)}")
     return urlopen(request, timeout=_TIMEOUT_SECONDS)
+
+
+def basic_credentials(url: SplitResult) -> str:
+    """Return the login of a URL that has one, in base64 for HTTP's Basic authentication."""
+    login = unquote(f"{url.username}:{url.password or ''}")
+    return base64.b64encode(login.encode()).decode()
 
 
 def _size_and_version(response: Any) -> tuple[int, str] | None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from tokenmill.core.errors import TokenmillError
-from tokenmill.tokenizer.files.pretokenizers import GPT2
+from tokenmill.tokenizer.files.pretokenizers import GPT2, is_always_split
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 # White space up to its last line end; or all but the space before a word; or any white space.
@@ -117,18 +117,12 @@ def token_contradicting_pattern(regex: str, tokens: Sequence[bytes]) -> str | No
             f"--pattern is neither a regular expression ({error}) nor one of {', '.join(PATTERNS)}."
         ) from None
 
-    def is_always_split(text: str) -> bool:
-        """Return True if the pattern cuts inside `text`, even when an "e" or an "l" follows."""
-        for ending in _WORD_ENDINGS:
-            _, (_, first_word_end) = splitter.pre_tokenize_str(text + ending)[0]
-            if first_word_end >= len(text):
-                return False
-        return True
-
     step = max(len(tokens) // _TOKENS_SAMPLED, 1)
     decoded = [token.decode(errors="replace") for token in tokens[::step]]
     texts = [text for text in decoded if "\ufffd" not in text]
-    split_texts = [text for text in texts if text.strip() and is_always_split(text)]
+    split_texts = [
+        text for text in texts if text.strip() and is_always_split(text, splitter, _WORD_ENDINGS)
+    ]
     if len(split_texts) > _TOLERATED_SHARE_OF_SPLIT_TOKENS * len(texts):
         return split_texts[0]
     return None

@@ -188,8 +188,7 @@ def _tokenizer_to_store(tokenizer: Tokenizer, eos: str | None, eos_id: int | Non
 
 def _advise(counts: RecordCounts, counters: ImportCounters) -> str:
     """Return the fix for the commonest reason for rejecting records, or "" for the usual one."""
-    reasons = counts.by_reason()
-    return _ADVICE_BY_REASON.get(max(reasons, key=reasons.__getitem__, default=""), "")
+    return _ADVICE_BY_REASON.get(counts.commonest_reason(), "")
 
 
 def _settle_packing(documents: StoredDocuments) -> None:

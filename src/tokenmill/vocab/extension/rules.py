@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from tokenmill.tokenizer.files.pretokenizers import is_always_split
+
 TokenRule = Callable[[bytes], bool]
 
 # Text that could be part of an ordinary sentence.
@@ -97,12 +99,6 @@ def crosses_a_boundary(pre_tokenizer: Any) -> TokenRule:
     def rule(token: bytes) -> bool:
         """Return True if the base's pre-tokenizer splits this token, whatever text follows it."""
         text = token.decode(errors="ignore")
-        if not text:
-            return False
-        for continuation in _CONTINUATIONS:
-            _, (_, first_end) = pre_tokenizer.pre_tokenize_str(text + continuation)[0]
-            if first_end >= len(text):
-                return False
-        return True
+        return bool(text) and is_always_split(text, pre_tokenizer, _CONTINUATIONS)
 
     return rule
