@@ -1,5 +1,6 @@
 """The Python API as data: names, parameters and the fields of results, found from public names."""
 
+import importlib
 import inspect
 import typing
 from operator import attrgetter
@@ -7,14 +8,16 @@ from operator import attrgetter
 import tokenmill
 
 _PACKAGES = ("asm", "model", "vocab")
+# Functions that no package exports, but that the manual tells users to import from their module.
+_DOCUMENTED_FUNCTIONS = ("vocab.serving.where_it_runs",)
 _POSITIONAL_KINDS = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The attributes in which a msgspec struct, a dataclass and a named tuple list their fields.
 _FIELD_LISTS = ("__struct_fields__", "__dataclass_fields__", "_fields")
 
 
 def public_names():
-    """Return every exported name, as it is written after `tokenmill.`, such as `vocab.train`."""
-    names = list(tokenmill.__all__)
+    """Return every public name, as it is written after `tokenmill.`, such as `vocab.train`."""
+    names = [*tokenmill.__all__, *_DOCUMENTED_FUNCTIONS]
     for package in _PACKAGES:
         names += [f"{package}.{name}" for name in getattr(tokenmill, package).__all__]
     return sorted(names)
@@ -34,6 +37,9 @@ def instances(dataset):
 
 def find(name, objects):
     """Return what `vocab.train` or `Loader.batch_at` names. `objects` is from `instances`."""
+    if name in _DOCUMENTED_FUNCTIONS:
+        module, _, function = name.rpartition(".")
+        return getattr(importlib.import_module(f"tokenmill.{module}"), function)
     owner, _, member = name.partition(".")
     if member and owner in objects:
         return getattr(objects[owner], member)
