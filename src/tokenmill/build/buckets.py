@@ -97,7 +97,10 @@ class Buckets:
         list(thread_map(append_share, range(self._threads), self._threads))
 
     def _partition(self, batch: list[Table]) -> _Partitioned:
-        """Return the entries of `batch` ordered by bucket, and empty `batch` to free its memory."""
+        """Order the entries of `batch` by bucket, stably, and empty `batch` to free its memory.
+
+        Bucket `n` has the result's `entries[bounds[n] : bounds[n + 1]]`.
+        """
         entries = concatenate(batch)
         batch.clear()
         buckets = entries["key"] // np.uint64(self._keys_per_bucket)
@@ -142,8 +145,9 @@ class Buckets:
     def sorted(self, convert: Callable[[Table], Table] = lambda chunk: chunk) -> Iterator[Table]:
         """Yield all entries in chunks, sorted by `key`. Equal keys keep the order of adding.
 
-        This uses up the entries, so call it once, after the last `add`. Each chunk is first passed
-        through `convert`, which runs in the threads that sort.
+        This uses up the entries, so call it once, after the last `add`. Each sorted chunk is
+        replaced by `convert(chunk)`, which several threads may call at once. Where the chunks end
+        depends on the number of threads, so the caller's result must not depend on that.
         """
         sort_bucket = partial(_sorted_chunks, convert)
         for chunks in thread_map(sort_bucket, self._drain(-1), self._threads):
@@ -181,7 +185,8 @@ def _sorted_chunks(convert: Callable[[Table], Table], bucket: Iterator[Table]) -
 def _match(chunk: Table, earlier: Table | None) -> _Matched:
     """Find, for each entry of `chunk`, the first one that has the same `key` and `key2`.
 
-    `earlier` has the distinct entries that came before `chunk`, if any did.
+    The result has `chunk` as `entries`, and those first entries as `firsts`. Pass its `distinct` as
+    `earlier` with the bucket's next chunk, and None with the first.
     """
     entries = chunk if earlier is None else concatenate([earlier, chunk])
     order = _stable_order(entries["key"])

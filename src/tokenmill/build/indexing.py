@@ -84,7 +84,10 @@ class SplitIndexer:
         self.add_prepared(self.prepare(spans, trained_tokens))
 
     def prepare(self, spans: Table, trained_tokens: int) -> PreparedDocuments:
-        """Do the part of `add` that changes nothing, and that any thread may therefore do."""
+        """Compute the shuffle keys and the counts of some documents, to pass to `add_prepared`.
+
+        The arguments are those of `add`. This changes nothing, so any thread may call it.
+        """
         entries = np.empty(len(spans), _KEYED_SPAN)
         entries["key"] = scramble(self._numbering.ordinals(spans), self._shuffle_key)
         as_opaque(entries["span"])[:] = as_opaque(spans)

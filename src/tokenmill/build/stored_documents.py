@@ -200,7 +200,11 @@ class StoredDocuments:
     def map_hashes(
         self, function: Callable[[DocumentChunk], Result], *, original: bool = False
     ) -> Iterator[Result]:
-        """Yield `function(chunk)` for each chunk of `hashes`, in order, computed in threads."""
+        """Yield `function(chunk)` for each chunk of `hashes`, in order, computed in threads.
+
+        The threads run ahead of the results, so nothing that `function` reads may change until the
+        last one. `original` is as for `hashes`.
+        """
         return self._map(function, self._hash_chunks(original=original))
 
     def _entry_chunks(self) -> Iterator[_UnreadChunk]:
@@ -208,6 +212,7 @@ class StoredDocuments:
             yield from _chunks_of(shard, self._folder / shard_file(shard, "docs"), DOCUMENT)
 
     def _hash_chunks(self, *, original: bool) -> Iterator[_UnreadChunk]:
+        """Yield where each chunk of `hashes` is stored, computing a shard's hashes if need be."""
         for shard, info in enumerate(self.manifest.shards):
             if original and "originals" in info.side_tables:
                 path = self._folder / shard_file(shard, "originals")

@@ -53,7 +53,7 @@ def _room_below_limits(folder: Path) -> list[int]:
 
 
 def _read_counters(file: Path) -> dict[str, int]:
-    """Read a kernel file in which each line starts with a name and a number."""
+    """Read a kernel file with a name and a number on each line. A unit such as kB is ignored."""
     counters = {}
     for line in file.read_text().splitlines():
         name, number = line.split()[:2]

@@ -166,7 +166,7 @@ def _cut_at_row_ends(window: _Window, seq_len: int) -> _RowSizedSpans:
 
 
 def _cut_part(part: _WindowPart, seq_len: int) -> _RowSizedSpans:
-    """Return the pieces that `part` selects, in order."""
+    """Cut `part.spans` at the ends of rows, and return the pieces numbered `part.pieces`."""
     first, last = part.pieces[0], part.pieces[-1]
     first_owner, last_owner = part.piece_ends.searchsorted([first, last], "right")
     # The index of each piece's document, which goes up wherever a document has ended.

@@ -162,7 +162,10 @@ def files_of_documents(files: Table, first: int, end: int) -> Table:
 
 
 def group_by_shard(spans: Table) -> Iterator[tuple[int, NDArray[np.intp]]]:
-    """Yield the number of each shard that some of `spans` lie in, with their indices in `spans`."""
+    """Yield the number of each shard that some of `spans` lie in, with their indices in `spans`.
+
+    `spans` is an array of `SPAN` entries. The shards, and the indices for each, are sorted.
+    """
     sizes = np.bincount(spans["shard"])
     # NumPy's stable sort is a radix sort for small integer types.
     shards = spans["shard"].astype(np.min_scalar_type(len(sizes)))

@@ -204,7 +204,10 @@ def _sizes(records: list[Record]) -> NDArray[np.float64]:
 
 
 def _longer_of(longest: LongestInShard | None, documents: Documents) -> LongestInShard | None:
-    """Return the longest of `documents` if it exceeds `longest`, and otherwise `longest`."""
+    """Return the length and place of the longest document so far, after the batch `documents`.
+
+    `longest` is the previous result, or None at first. It is kept if there is a tie.
+    """
     lengths = np.diff(documents.offsets)
     if lengths.max(initial=0) <= (longest.tokens if longest else 0):
         return longest

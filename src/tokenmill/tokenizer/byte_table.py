@@ -85,6 +85,9 @@ class TokenByteTable:
         A character belongs to the token in which its first byte lies. Whatever a normalizer added
         or removed is spread evenly over the text, so check any offset that must be exact.
 
+        The result's `offsets` has an exclusive end for each id. Its `add_up` is True if the tokens
+        have exactly `characters` characters, so that nothing had to be spread.
+
         Args:
             ids: All the ids of one text.
             characters: The length of that text.

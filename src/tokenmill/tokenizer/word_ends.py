@@ -69,7 +69,10 @@ def always_splits_at_word_ends(pre_tokenizer: Spec | None, added_tokens: list[Sp
 
 
 def _may_cross_a_word_end(added_token: Spec) -> bool:
-    """Return True if an entry of `added_tokens` may match across a word end, or look across one."""
+    """Return True if an entry of `added_tokens` may match across a word end, or look across one.
+
+    A word end lies between a letter and a following space or punctuation mark, as in `a, b`.
+    """
     content = added_token["content"]
     if any(added_token.get(flag) for flag in _CONTEXT_FLAGS):
         return True

@@ -174,9 +174,10 @@ class StoredModel:
         ]
 
     def _is_missing(self, tensor: Any) -> bool:
-        """Return True if the checkpoint has a tensor of `network` under none of its names.
+        """Return True if the checkpoint lacks `tensor`, a parameter or a buffer of `network`.
 
-        A quantized model's matrices never count, since each method has its own names for them.
+        A tied weight may be stored under any of its names. A quantized model's matrices give False,
+        since each method of quantization has its own names for them.
         """
         if self.is_quantized and tensor.ndim >= 2:
             return False

@@ -162,7 +162,10 @@ def byte_fallback_specs(spec: Spec, kind: Kind, parse_special: bool) -> Iterator
 
 
 def _byte_fallback_forms(spec: Spec, kind: Kind, parse_special: bool) -> Iterator[FastSpec]:
-    """Yield the forms of `byte_fallback_specs`, before their punctuation is swapped."""
+    """Yield versions of a Llama-style BPE for gigatoken to load, which take unchanged text.
+
+    This is `byte_fallback_specs`, with the same arguments, but without `with_swapped_punctuation`.
+    """
     added = _added_tokens_to_match(spec, kind, parse_special)
     if added is None:
         return

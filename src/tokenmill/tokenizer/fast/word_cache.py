@@ -25,8 +25,9 @@ def word_cache_allowance(resident_bytes: int) -> int:
     """Return by how many bytes a process may grow before its engine should be loaded again.
 
     `resident_bytes` is the size of the process while the engine's cache is still nearly empty. The
-    allowance keeps it under 500 MB, unless it is already over about 300 MB. It is smaller if the
-    machine or a cgroup has too little memory left to give that much to a worker on every CPU.
+    allowance is about a third of the room below 500 MB, since a growing cache briefly triples, and
+    at least 56 MiB. It shrinks to as little as 16 MiB if the machine or a cgroup has too little
+    memory left to give that much to a worker on every CPU.
     """
     available = available_bytes()
     if available is None:

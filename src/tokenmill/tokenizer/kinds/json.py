@@ -104,7 +104,11 @@ class JsonKind(Kind):
 
     @cached_property
     def splits_at_word_ends(self) -> bool:  # type: ignore[override]
-        """Whether it adds nothing, and encodes the two sides of a word end independently."""
+        """Whether a text that is cut between a letter and a space or comma keeps its ids.
+
+        `word_ends` defines those positions. True also implies `adds_nothing`. False may only mean
+        that it is unknown.
+        """
         # Only `split` asks, so other commands do not wait for the `regex` library to load.
         from tokenmill.tokenizer.word_ends import always_splits_at_word_ends
 

@@ -111,7 +111,10 @@ class SentencePieceKind(Kind):
         )
 
     def _convert_with_prefix(self, prefix_ids: Sequence[int]) -> dict[str, bytes]:
-        """Return the result of `files_with_prefix`, without using the cache."""
+        """Convert the model to `{"tokenizer.json": content}`, which starts texts with `prefix_ids`.
+
+        Returns `{}` if a conversion might give other ids than the model. No cache is used.
+        """
         if not converts_exactly(parse_model(self._content)):
             return {}
         prefix = [(self.id_to_token(token_id) or "", token_id) for token_id in prefix_ids]

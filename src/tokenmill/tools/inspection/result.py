@@ -303,7 +303,11 @@ def piece_place(piece: ShownPiece | BatchPiece, *, in_mix: bool) -> str:
 
 
 def piece_title(piece: ShownPiece | BatchPiece, *, in_mix: bool) -> str:
-    """Return a piece's `piece_place`, and which of its document's tokens it has."""
+    """Return a heading such as `a.txt, lines 3-9: tokens 65 to 128 of 900`.
+
+    A whole document, or a piece of a joined one, gets only its number of tokens. With `in_mix`, the
+    heading starts with the source's name.
+    """
     extent = f"{piece.length:,} tokens"
     # A position in a joined document would be mistaken for one in the file.
     if piece.length < piece.of and not piece.joined:

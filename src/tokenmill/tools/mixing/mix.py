@@ -123,8 +123,8 @@ def mix(
         seed: The seed that chooses and shuffles the documents.
         dedup: Drop exact duplicates across the sources. If one copy is in a validation split, that
             copy is kept. Otherwise the first copy is kept.
-        workers: The number of processes that search for the test sets of `exclude`. Default: one
-            for each core.
+        workers: The most cores to use, for shuffling and to search for the test sets of `exclude`.
+            Default: all of them.
     """
     shares = read_shares(datasets)
     pool = Workers(count=workers)

@@ -201,8 +201,8 @@ def write_training(
     Raises `TokenmillError` if that is too few tokens for a single document, or leaves none for the
     weighted sources. `cores` is the value of `--workers`.
 
-    In a later stage, it also sets `manifest.stage.most_tokens_without_repeats`,
-    which is the default, and raises if a weighted source is used up and `total_tokens` is None.
+    In a later stage, it also sets `manifest.stage.most_tokens_without_repeats`. That is then the
+    default total, and the default raises `TokenmillError` if a weighted source is used up.
     """
     epoch_tokens = [pool.tokens for pool in pools]
     if stage := manifest.stage:

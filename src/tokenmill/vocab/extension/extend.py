@@ -86,8 +86,9 @@ def extend(
 ) -> ExtendSummary:
     """Add to a tokenizer the tokens that shorten a corpus most. Old ids never change.
 
-    With `inputs`, `new_tokens` is required, and the base must be a BPE. Without a corpus, it adds
-    only the `special` tokens, and the options for reading or learning from a corpus are an error.
+    `output` is always required. With `inputs`, so is `new_tokens`, and the base must be a BPE.
+    Without a corpus, it adds only the `special` tokens, and the options for reading or learning
+    from a corpus are an error.
 
     >>> extend("HuggingFaceTB/SmolLM2-135M", "newlib.jsonl", "out", new_tokens=1892, domain="asm")
     >>> extend("openai-community/gpt2", output="out", special=["<|im_start|>", "<|im_end|>"])

@@ -194,7 +194,7 @@ def _hidden_assembly(c: str, assembly: str, test: _PreparedTest, toolchain: Tool
     """Preprocess `c`, and return a phrase for each way in which it could embed assembly.
 
     `c` is an answer to the task of `test`, or that task's original function. `assembly` is what the
-    compiler has made of it with `-S`.
+    compiler has made of it with `-S`. A failure to preprocess gives a phrase too, and no error.
     """
     source = _source_file(test.includes, mark_answer(c, system_headers(c)))
     script = f"cat > a.c && {toolchain.command} {LENIENT_FLAGS} -E -P a.c"

@@ -161,7 +161,8 @@ class BaselineBuild:
         """Return a phrase for each way in which `c` could embed assembly, when it is at `site`.
 
         `c` is an answer or the original function. It is preprocessed within the source file, whose
-        macros it may use. The rest of that file is not searched, and may well have assembly.
+        macros it may use. The rest of that file is not searched, and may well have assembly. A
+        failure to preprocess gives a phrase too, and no error.
         """
         source = site.source_with(mark_answer(c, system_headers(c)))
         preprocessed = self._source.preprocess(
