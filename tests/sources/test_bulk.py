@@ -75,6 +75,13 @@ def test_json_lines_in_bulk(both_ways, tmp_path, seed):
     assert 2000 < both_ways(tmp_path / "a.jsonl") < 4020
 
 
+def test_a_huge_line_is_not_read_in_bulk(both_ways, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.sources.formats.json_lines._BLOCK_BYTES", 50_000)
+    texts = [*sentences(100, 0, 5), "word " * 20_000]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    assert both_ways(tmp_path / "a.jsonl") == 100
+
+
 @pytest.mark.parametrize("odd", [None, "", LISTING])
 @pytest.mark.parametrize(
     "kind", ["parquet", "feather", "dictionary", "large_string", "string_view"]

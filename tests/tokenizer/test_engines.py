@@ -170,6 +170,15 @@ def test_the_stored_ids_of_a_long_text_are_sampled(tiny, wrong_on):
     assert "other ids" in tokenizer.take_report().fault
 
 
+def test_the_reference_encodes_a_large_batch_in_groups(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.tokenizer.kinds.tokenizers_library._GROUP_CHARACTERS", 200)
+    texts = ["", *sentences(50), ""]
+    encoded = Tokenizer.load(tiny, engine="reference").encode_batch(texts)
+    stock = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    expected = [each.ids for each in stock.encode_batch(texts, add_special_tokens=False)]
+    assert [encoded.of(index).tolist() for index in range(len(texts))] == expected
+
+
 def test_retokenizing_finds_the_one_document_that_sampling_missed(tiny, tmp_path, wrong_on):
     texts = sentences(300)
     texts[7] += "QQ"

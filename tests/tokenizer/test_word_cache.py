@@ -12,8 +12,8 @@ MIB = 2**20
 @pytest.mark.parametrize(
     ("resident", "available", "cpus", "expected"),
     [
-        (198 * MB, 64_000 * MB, 8, 90 * MB),
-        (108 * MB, 64_000 * MB, 8, 120 * MB),
+        (182 * MB, 64_000 * MB, 8, 90 * MB),
+        (92 * MB, 64_000 * MB, 8, 120 * MB),
         (200 * MB, 9_600 * MB, 64, 50 * MB),
         (200 * MB, 10 * MB, 8, 16 * MIB),
         (3_000 * MB, 64_000 * MB, 8, 56 * MIB),

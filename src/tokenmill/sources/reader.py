@@ -113,7 +113,7 @@ class ShardReader:
                 be a single `BulkRecords`, which holds the texts of many records. It is ignored with
                 `--where` or `--limit`.
             most_records: The most records to read and count for one batch. A `BulkRecords` may hold
-                more.
+                more, in about 4 MiB.
 
         Raises:
             FatalRecord: A fault makes the rest of a file unreadable.

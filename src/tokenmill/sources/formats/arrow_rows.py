@@ -15,7 +15,7 @@ from tokenmill.sources.options import UNREAD
 from tokenmill.sources.records import BulkRecords, Record
 
 # About how much text one `BulkRecords` holds.
-_BULK_BYTES = 2**20
+_BULK_BYTES = 2**22
 # For each of Arrow's types of string, the type of bytes that has the same layout.
 _BINARY_TYPE_OF = {"string": "binary", "large_string": "large_binary", "string_view": "binary_view"}
 
@@ -144,7 +144,7 @@ def _as_record_error(error: Exception) -> RecordError:
 
 
 def _grouped_for_bulk(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    """Yield consecutive Arrow `batches` in lists of at least 1 MiB, except for the last list."""
+    """Yield consecutive Arrow `batches` in lists of at least 4 MiB, except for the last list."""
     group = []
     group_bytes = 0
     for batch in batches:

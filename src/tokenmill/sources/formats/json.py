@@ -7,6 +7,7 @@ another, or one object with the records in an array. The content decides, since 
 import json
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 
 from tokenmill.core.decoding import check_encoding
@@ -74,7 +75,13 @@ def _is_json_lines(stream: InputStream) -> bool:
     that holds a whole array is a record if more lines follow, or if it is a conversation in a file
     named like `.jsonl`. Nothing is consumed.
     """
-    head = stream.head.decode("utf-8", "replace").lstrip()
+    return _head_is_json_lines(stream.head, stream.file.suffix)
+
+
+@lru_cache(1)  # a worker asks again for each part of a large file
+def _head_is_json_lines(head_bytes: bytes, suffix: str) -> bool:
+    """Return what `_is_json_lines` does, given a file's first bytes and its suffix."""
+    head = head_bytes.decode("utf-8", "replace").lstrip()
     first_line, _, rest = head.partition("\n")
     if first_line.startswith("["):
         # This is either the file's one array, or a line that holds a conversation's messages.
@@ -83,7 +90,7 @@ def _is_json_lines(stream: InputStream) -> bool:
             return True
         # A file may have only one conversation, and a long one runs past the head.
         may_be_one_line = array_ends_on_line or "\n" not in head
-        is_named_json_lines = stream.file.suffix in _JSON_LINES_SUFFIXES
+        is_named_json_lines = suffix in _JSON_LINES_SUFFIXES
         return may_be_one_line and is_named_json_lines and _starts_with_message(first_line)
     if first_line.strip() == "{" and rest.lstrip().startswith('"'):
         return False

@@ -13,7 +13,6 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 from operator import attrgetter
 from types import GenericAlias
 from typing import Annotated, Any
@@ -31,7 +30,8 @@ from tokenmill.sources.limits import DEEPEST_NESTING, too_large_error
 from tokenmill.sources.records import PIECE_FIELDS, BulkRecords, Record
 from tokenmill.sources.streams import HEAD_BYTES, InputStream
 
-_BLOCK_BYTES = 2**20
+# Each batch pushes the engine's word cache out of the CPU's caches, so few large ones are faster.
+_BLOCK_BYTES = 2**22
 # A `BulkRecords` of fewer records would save no time.
 _FEWEST_BULK_RECORDS = 64
 # A record with deeper values is parsed on its own, which also applies the limit on nesting.
@@ -99,14 +99,12 @@ def _finish_line(stream: InputStream, line_start: bytes) -> bytes | None:
     The result includes the line end, and is None if it grows beyond the limit on a record, 512 MiB.
     """
     line = bytearray(line_start)
-    while not line.endswith(b"\n"):
+    while len(line) <= limits.LARGEST_RECORD and not line.endswith(b"\n"):
         block = stream.reader.readline(_BLOCK_BYTES)
         if not block:
             break
         line += block
-        if len(line) > limits.LARGEST_RECORD:
-            return None
-    return bytes(line)
+    return bytes(line) if len(line) <= limits.LARGEST_RECORD else None
 
 
 def _parse_each(lines: list[bytes], first_line: int) -> Iterator[Record]:
@@ -140,9 +138,13 @@ def _parse_in_bulk(lines: list[bytes], first_line: int, text_field: str) -> Iter
     Many consecutive lines with the same keys give one `BulkRecords` of their `text_field`. All
     other lines give ordinary records.
     """
+    # A huge text is encoded in parts, which would slow down all the short ones in its batch. Only
+    # a block's last line can be huge.
+    ends_in_huge_line = bool(lines) and len(lines[-1]) > _BLOCK_BYTES
+    end = len(lines) - 1 if ends_in_huge_line else len(lines)
     done = 0
-    while len(lines) - done >= _FEWEST_BULK_RECORDS:
-        bulk = _leading_bulk_records(lines[done:], first_line + done, text_field)
+    while end - done >= _FEWEST_BULK_RECORDS:
+        bulk = _leading_bulk_records(lines, range(done, end), first_line + done, text_field)
         if bulk is None:
             yield from _parse_each(lines[done : done + _FEWEST_BULK_RECORDS], first_line + done)
             done += _FEWEST_BULK_RECORDS
@@ -153,16 +155,16 @@ def _parse_in_bulk(lines: list[bytes], first_line: int, text_field: str) -> Iter
 
 
 def _leading_bulk_records(
-    lines: list[bytes], first_line: int, text_field: str
+    lines: list[bytes], indices: range, first_line: int, text_field: str
 ) -> BulkRecords | None:
-    """Return the leading `lines` that have the first one's keys and a text, as one `BulkRecords`.
+    """Return the leading lines at `indices` that have the first one's keys and a text, in bulk.
 
-    Its `texts` has each line's `text_field` as UTF-8, so their number is that of the lines used.
-    `first_line` is the number of the first. Return None if there are fewer than 64 such lines, or
-    if they are pieces from `tokenmill split`, which must be looked at one by one.
+    The result's `texts` has each line's `text_field` as UTF-8, so their number is that of the lines
+    used. `first_line` is the number of the first. Return None if there are fewer than 64 such
+    lines, or if they are pieces from `tokenmill split`, which must be looked at one by one.
     """
     try:
-        first_fields = decode_strictly(lines[0])
+        first_fields = decode_strictly(lines[indices.start])
     except (ValueError, RecursionError):
         return None
     if type(first_fields) is not dict or text_field not in first_fields:
@@ -175,12 +177,13 @@ def _leading_bulk_records(
     text_of_row = attrgetter(_attribute_name(keys.index(text_field)))
     texts: list[bytes] = []
     with suppress(ValueError, RecursionError):
-        rows = map(_row_decoder(keys, nested_keys, text_field), lines)
+        # A slice of `lines` would take quadratic time where the keys often change.
+        rows = map(_row_decoder(keys, nested_keys, text_field), map(lines.__getitem__, indices))
         # At the first line that differs, `extend` raises, and keeps the texts before it.
         texts.extend(map(str.encode, map(text_of_row, rows)))
     if len(texts) < _FEWEST_BULK_RECORDS:
         return None
-    size = sum(map(len, islice(lines, len(texts))))
+    size = sum(map(len, lines[indices.start : indices.start + len(texts)]))
     return BulkRecords(first_fields, first_line, size, texts=texts)
 
 

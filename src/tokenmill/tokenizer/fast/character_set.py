@@ -54,6 +54,8 @@ class CharacterSet:
     def __init__(self, select_members: Callable[[NewCharacters], Iterable[str]]) -> None:
         self._select_members = select_members
         self._states = np.zeros(_CODE_POINT_COUNT, np.uint8)
+        # The result of `classified`, until a state changes. It takes a pass over all of Unicode.
+        self._classified: ClassifiedCharacters | None = None
 
     def found_in(self, texts: TextBatch) -> set[int]:
         """Return the indices of the `texts` that contain a character of this set.
@@ -81,19 +83,25 @@ class CharacterSet:
         members = "".join(self._select_members(new))
         self._states[_as_code_points(new.characters)] = _NOT_MEMBER
         self._states[_as_code_points(members)] = _MEMBER
+        self._classified = None
 
     def classified(self) -> ClassifiedCharacters:
         """Return all the characters that are known to be in this set, or not to be."""
-        return ClassifiedCharacters(
-            members=_as_text(np.flatnonzero(self._states == _MEMBER)),
-            non_members=_as_text(np.flatnonzero(self._states == _NOT_MEMBER)),
-        )
+        if self._classified is None:
+            self._classified = ClassifiedCharacters(
+                members=_as_text(np.flatnonzero(self._states == _MEMBER)),
+                non_members=_as_text(np.flatnonzero(self._states == _NOT_MEMBER)),
+            )
+        return self._classified
 
     def add_classified(self, classified: ClassifiedCharacters) -> None:
         """Adopt what an equivalent set has decided, so that `select_members` is not asked again.
 
         No character is ever removed from this set.
         """
+        if classified == self._classified:
+            return
+        self._classified = None
         non_members = _as_code_points(classified.non_members)
         unseen = non_members[self._states[non_members] == _UNSEEN]
         self._states[unseen] = _NOT_MEMBER

@@ -10,6 +10,7 @@
 """
 
 import gc
+import math
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -36,8 +37,10 @@ EngineChoice = Literal["auto", "reference"]
 
 # The share of all bytes of text that the reference encodes too.
 CHECKED_SHARE = 0.002
-# A longer text is checked on a window of this many characters.
+# A longer text is checked on a window of up to this many characters.
 _WINDOW_CHARACTERS = 8192
+# The window is shorter if less is still to be checked, but never shorter than this.
+_SHORTEST_WINDOW_CHARACTERS = 2048
 # A window's edges cut through words, so this many tokens at each end are not compared.
 _WINDOW_EDGE_TOKENS = 16
 # Long enough for fastokens to start building before the reference takes the GIL to load.
@@ -255,8 +258,10 @@ class CheckedEngine:
             index = int(encoded.offsets.searchsorted(position, "right")) - 1
             text = texts[index]
             if len(text) > _WINDOW_CHARACTERS:
-                start = self._random.randrange(len(text) - _WINDOW_CHARACTERS + 1)
-                window = text[start : start + _WINDOW_CHARACTERS]
+                unchecked = math.ceil(CHECKED_SHARE * report.text_bytes) - report.checked_bytes
+                length = min(max(unchecked, _SHORTEST_WINDOW_CHARACTERS), _WINDOW_CHARACTERS)
+                start = self._random.randrange(len(text) - length + 1)
+                window = text[start : start + length]
                 if self._confirms_window(window, encoded.of(index), parse_special):
                     report.checked_bytes += len(window.encode())
                     continue

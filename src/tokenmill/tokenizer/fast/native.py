@@ -104,6 +104,7 @@ class Gigatoken:
             self._native = gigatoken.Tokenizer.from_json(spec.content)
 
         self._encoded_bytes = 0
+        self._prepared_bytes = 0
         self._non_ascii_characters = 0
         self._encoded_bytes_at_last_check = 0
         self._memory_limit = 0
@@ -116,6 +117,9 @@ class Gigatoken:
             caller must replace those by empty strings before calling `encode`, and encode them with
             the tokenizer's own library. `texts` itself is not changed.
         """
+        # This batch has been scanned already, whereas the one that `encode` gets may be a copy.
+        self._prepared_bytes += texts.size
+        self._non_ascii_characters += len(texts.non_ascii_code_points)
         for_reference = texts.indices_containing(DIVIDER)
         if not self._spec.needs_nfc:
             return texts, for_reference
@@ -165,7 +169,7 @@ class Gigatoken:
         """
         if self._encoded_bytes >= self._encoded_bytes_at_last_check + _BYTES_BETWEEN_CHECKS:
             # In scripts without spaces, words seldom repeat, and the cache only fills up.
-            most_non_ascii = _MOST_NON_ASCII_CHARACTERS_PER_BYTE * self._encoded_bytes
+            most_non_ascii = _MOST_NON_ASCII_CHARACTERS_PER_BYTE * self._prepared_bytes
             if self._kind.byte_level and self._non_ascii_characters > most_non_ascii:
                 raise SwitchToFastokens
 
@@ -177,7 +181,6 @@ class Gigatoken:
             baseline = self._memory_used()
             self._memory_limit = baseline + word_cache_allowance(baseline)
         self._encoded_bytes += texts.size
-        self._non_ascii_characters += len(texts.non_ascii_code_points)
 
     def _memory_used(self) -> int:
         """Return the process's size, or where that is unknown, that of the text since the load."""

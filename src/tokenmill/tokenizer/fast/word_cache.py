@@ -11,7 +11,7 @@ from tokenmill.core.memory import available_bytes
 # A worker's resident memory should stay below this.
 _MOST_WORKER_BYTES = 500 * 10**6
 # Kept free for the batch that is being encoded, and for the words that a new engine starts with.
-_RESERVED_BYTES = 32 * 10**6
+_RESERVED_BYTES = 48 * 10**6
 # A full hash table is copied into one of twice its size, so for a moment it takes three times it.
 _PEAK_FACTOR = 3
 # For a process that is large for other reasons, such as a driver that has imported PyTorch, and for

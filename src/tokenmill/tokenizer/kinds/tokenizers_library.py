@@ -1,6 +1,6 @@
 """Load and call the `tokenizers` library, and turn its errors into messages for the user."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -8,6 +8,8 @@ import msgspec
 from tokenmill.core.errors import TokenmillError
 from tokenmill.tokenizer.encoded import Encoded
 
+# The library's results take up to a hundred times the memory of their text.
+_GROUP_CHARACTERS = 2**20
 # An id that no real post-processor adds.
 _PROBE_ID = 2**31 - 1
 
@@ -40,11 +42,28 @@ def encode_with(reference: Any, texts: Sequence[str]) -> Encoded:
     Raises:
         TokenmillError: The library failed, as a WordLevel model without its unknown token does.
     """
-    try:
-        results = reference.encode_batch_fast(list(texts), add_special_tokens=False)
-    except Exception as error:
-        raise TokenmillError(f"The tokenizer cannot encode this text: {error}") from None
-    return Encoded.from_lists([result.ids for result in results])
+    parts = []
+    for group in _in_groups(texts):
+        try:
+            results = reference.encode_batch_fast(group, add_special_tokens=False)
+        except Exception as error:
+            raise TokenmillError(f"The tokenizer cannot encode this text: {error}") from None
+        parts.append(Encoded.from_lists([result.ids for result in results]))
+    return Encoded.join(parts)
+
+
+def _in_groups(texts: Sequence[str]) -> Iterator[list[str]]:
+    """Yield `texts` in order, in lists of about a million characters. No texts give one list."""
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        if characters >= _GROUP_CHARACTERS:
+            yield group
+            group = []
+            characters = 0
+        group.append(text)
+        characters += len(text)
+    yield group
 
 
 def post_processor_ids(post_processor: object, name: str) -> tuple[list[int], list[int]]:
