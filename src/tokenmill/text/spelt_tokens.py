@@ -42,7 +42,10 @@ class SpeltTokenFinder:
             self._prefixes_by_length[len(prefix)].append(int.from_bytes(prefix, "little"))
 
     def find(self, texts: TextBatch) -> dict[int, set[str]]:
-        """Return the tokens that each text contains, by its index. Texts with none are absent."""
+        """Return which of this finder's tokens each text contains, by the text's index.
+
+        Texts that contain none are absent from the result.
+        """
         found: defaultdict[int, set[str]] = defaultdict(set)
         if not texts.has_text_longer_than(LONG_TEXT):
             for index, token in self._matches(texts):

@@ -53,6 +53,8 @@ class Fastokens:
     def encode(self, texts: TextBatch, parse_special: bool) -> Encoded:
         """Encode `texts` with fastokens. Special tokens get their ids only with `parse_special`.
 
+        This engine does not need `prepare` to be called first.
+
         Raises:
             UnencodableText: fastokens cannot encode one of the texts, and does not say which.
         """
