@@ -69,7 +69,7 @@ class Collator:
     By default, `position_ids` restart at each document, and the batch has no `attention_mask` and
     turns the cache off. transformers then lets each document attend only to itself. Recurrent and
     convolutional layers, as in Qwen3.5, LFM2 and Granite 4, ignore positions. For such a model, set
-    one of the two options, or build the dataset with `--pack none`.
+    `flash_attention` or `unpack`, or build the dataset with `--pack none`.
 
     A batch of preference pairs has all the chosen rows first, and then all the rejected ones.
 

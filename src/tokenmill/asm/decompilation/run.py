@@ -155,9 +155,9 @@ def decompile(
 ) -> Decompiled:
     """Decompile each function of a binary, or of assembly text, to C with a model.
 
-    Each answer is compiled in a sandbox, and the resulting code is compared with the input's.
-    Running it again with the same arguments resumes an interrupted run, and does nothing after a
-    finished one.
+    Each answer is compiled in a sandbox, and its result says how close the compiled instructions
+    are to the input's. Running the command again with the same arguments resumes an interrupted
+    run, and does nothing after a finished one.
 
     >>> decompile("out/merged", "a.out", "main.c", function="main").endings
 
