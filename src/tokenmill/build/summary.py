@@ -51,14 +51,29 @@ SummaryTable = list[tuple[object, ...]]
 class DatasetSummary(msgspec.Struct, kw_only=True):
     """What a dataset holds, and how it was made.
 
-    `checked_share` is the share of the text's bytes that the reference engine encoded too.
-    `counters` has the command's own findings, such as unknown tokens. Those about the documents'
-    content include the duplicates that `dedup` dropped. `reused` says that the dataset was already
-    finished, and `resumed_shards` how many of its shards an earlier run had done. `fields` accounts
-    for the records' fields, and `paired` says that each document is a preference pair. `test_sets`
-    has what `exclude` found of each test set. `guesses` has what reading had to guess about the
-    input. For a mix, `stage` says what it comes after, and `asked_tokens` is the total that was
-    asked for, if any.
+    Attributes:
+        output: The dataset's folder.
+        command: The command that built it.
+        tokenizer: The tokenizer's name.
+        seq_len: The number of tokens in each row.
+        pack: How documents are packed into rows.
+        dtype: The integer type of the stored ids.
+        records: How many records were read, kept and rejected, and for which reasons.
+        splits: For `train` and `val`, the numbers of documents, tokens, trained tokens and rows.
+        engine: The library that encoded the text.
+        checked_share: The share of the text's bytes that the tokenizer's own library encoded too.
+        engine_fault: Why a fast library was abandoned for the tokenizer's own, if it was.
+        counters: The command's own findings, such as unknown tokens. Those about the documents'
+            content include the duplicates that `--dedup` dropped.
+        sources: For a mix, each source's tokens, share and epochs.
+        reused: Whether the dataset was already finished, so that this run did nothing.
+        resumed_shards: How many shards an earlier run had already done.
+        fields: Which fields of the input records were read, and which were not.
+        paired: Whether each document is a preference pair.
+        test_sets: What `--exclude` found of each test set.
+        guesses: What had to be guessed about the input, such as a CSV delimiter.
+        stage: For `mix --after`, this stage's number and the stage that it follows.
+        asked_tokens: For a mix, the value of `--tokens`, if it was passed.
     """
 
     output: str

@@ -175,7 +175,8 @@ def export(
         format: The trainer's format. Hugging Face datasets, TRL and unsloth read `parquet`.
             nanotron reads `datatrove`, LLM Foundry reads `mds`, and litgpt reads `litdata`. `jsonl`
             writes each document's text and where it came from.
-        number: For `nano`: the number in the file names, such as the 0 in pt_train_0.base64.
+        number: For `nano`, the format of the bd4sur/Nano trainer: the number in the file names,
+            such as the 0 in pt_train_0.base64.
         tokenizer_name: For `datatrove`: the hub name or path from which the trainer will load the
             tokenizer. Default: the name that the dataset records.
     """

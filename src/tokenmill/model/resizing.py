@@ -54,11 +54,11 @@ def resize(
 
     Args:
         tokenizer: An extension of the model's tokenizer. It is saved with the new model.
-        start: How to initialize a new token's rows from those of the old tokens that it replaces.
-            `mean` uses their mean. `last` moves the input row halfway from the mean to the last old
-            token, and an untied output row halfway to the first. `ends` does the same, but first
-            unties a tied head. That is an error for architectures such as Gemma and GPT-2, which
-            are tied by default.
+        start: How to initialize a new token's embeddings from those of the old tokens that it
+            replaces. `mean` uses their mean. `last` moves the input embedding halfway from the mean
+            to the last old token, and an untied output embedding halfway to the first. `ends` does
+            the same, but first unties a tied head. That is an error for architectures such as Gemma
+            and GPT-2, which are tied by default.
     """
     loading.require_training_libraries()
     require_choice("--start", start, get_args(embeddings.RowInit))

@@ -169,15 +169,16 @@ def train(
     Args:
         output: The folder to write. It contains a PEFT adapter, or a whole model if `tune` is
             `full`.
-        tune: What to train. `lora` trains LoRA, and the embedding rows of new and untrained tokens.
-            `rows` trains only those rows. `embeddings` trains LoRA, all embeddings and the head.
-            `full` trains every weight.
-        epochs: The number of passes over the training rows.
+        tune: What to train. `lora` trains LoRA, and also the embeddings of new tokens and of
+            untrained ones, which the base model has but never learnt. `rows` trains only those
+            embeddings, without LoRA. `embeddings` trains LoRA, all embeddings and the head. `full`
+            trains every weight, without LoRA.
+        epochs: The number of passes over the training split.
         steps: The number of optimizer steps. It overrides `epochs`.
         batch_size: The number of rows in a forward pass, in each process.
         accumulate: The number of batches whose gradients are accumulated for one step.
         learning_rate: The peak learning rate of the cosine schedule.
-        rows_learning_rate: A separate peak learning rate for the embedding rows of new and
+        rows_learning_rate: A separate peak learning rate for the embeddings of new and
             untrained tokens, if `tune` is `lora`. Default: `learning_rate`.
         keep_writable: Let the model generate new tokens even if they occur only in the dataset's
             prompts. By default, such tokens become read-only, so the model never generates them.

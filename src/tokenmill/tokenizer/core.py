@@ -99,8 +99,8 @@ class Tokenizer:
 
         Args:
             source: A hub name, perhaps with @REVISION; a folder; or a tokenizer.json, a
-                SentencePiece model, a tekken.json or a Nano file. A `Tokenizer` is returned as it
-                is, or reopened if it must change to the reference.
+                SentencePiece model, a tekken.json or a tokenizer of the Nano trainer. A `Tokenizer`
+                is returned as it is, or reopened if it must change to the reference.
             engine: `auto` is the fastest engine that passes its checks; `reference` is the
                 tokenizer's own library.
         """

@@ -172,15 +172,16 @@ def decompile(
         address: Decompile only the function that contains this address of a binary.
         func0: Rename each function to func0 in the prompt. This is automatic for a model that
             tokenmill trained on that name.
-        listing: The form of the assembly in the prompt. Default: the form that the model was
+        listing: The form of the assembly in the prompt. `raw` has objdump's addresses, and
+            `labelled` has labels and the function's constants. Default: the form that the model was
             trained on, or else `raw`.
         limit: Decompile only the first N functions.
         endpoint: Use this OpenAI-compatible server, such as http://localhost:8000/v1. The API key
             is read from OPENAI_API_KEY.
         samples: Generate up to N answers for each function, and keep the one that compiles to the
             code closest to the input. The first is greedy, and an exact match ends the search.
-        temperature: The temperature of every sample but the first.
-        seed: The seed of the samples.
+        temperature: The sampling temperature for each function's answers after the first.
+        seed: The seed for sampling those answers.
         compiler: The compiler for the answers, ideally the one that compiled the input. Default:
             gcc.
         cflags: More flags for that compiler, such as the -march that the input was built with.

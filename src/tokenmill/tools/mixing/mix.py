@@ -119,7 +119,8 @@ def mix(
             longest among the sources.
         pack: How documents are packed into rows. Default: `none` for preference pairs, `concat` if
             every source uses it, and `best-fit` otherwise. With --after, the default is the
-            previous stage's packing, unless that would cut conversations or FIM samples.
+            previous stage's packing, unless that would cut conversations or texts that were
+            rearranged for fill-in-the-middle.
         seed: The seed that chooses and shuffles the documents.
         dedup: Drop exact duplicates across the sources. If one copy is in a validation split, that
             copy is kept. Otherwise the first copy is kept.

@@ -103,7 +103,7 @@ def train(
 
     Args:
         kind: `bpe` is a byte-level BPE. `sentencepiece` is a SentencePiece model. `chars` has one
-            token for each character, in Nano's format.
+            token for each character, in the format of the Nano trainer (bd4sur/Nano).
         vocab_size: The total number of tokens. Default: 32000, or for `chars` one for every
             character.
         special: A special token to add to the default ones.
