@@ -81,7 +81,7 @@ def pretrain(
     """Tokenize, shuffle and pack text into pretraining rows.
 
     Running it again with the same arguments resumes an interrupted run, and does nothing after a
-    finished one. With `overwrite`, only the input that has changed is tokenized again.
+    finished one. With `overwrite`, it tokenizes again only what your changes affect.
 
     >>> summary = pretrain("corpus/*.jsonl.zst", "openai-community/gpt2", "out", seq_len=1024)
     >>> summary.splits["train"].tokens
