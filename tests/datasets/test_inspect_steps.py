@@ -35,8 +35,28 @@ def pairs(tiny, tmp_path_factory):
     return folder / "out"
 
 
+@pytest.fixture(scope="module")
+def joined(tiny, tmp_path_factory):
+    """Repositories of several short files, each joined into one document."""
+    folder = tmp_path_factory.mktemp("joined") / "out"
+    files = [{"repo": f"r{n % 3}", "path": f"{n}.py", "text": f"x = {n}\n"} for n in range(15)]
+    tokenmill.pretrain(files, tiny, folder, join_by="repo", seq_len=48, val=0, workers=1)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["mix", "joined"])
+def test_a_row_counts_its_trained_tokens_as_a_batch_does(request, kind):
+    folder = request.getfixturevalue(kind)
+    dataset = open_dataset(folder)
+    batch = next(Loader(dataset, batch_size=1, seed=0))
+    [index] = batch.rows.tolist()
+    inspected = tokenmill.inspect(folder, row=index)
+    assert f", {(batch.labels != -100).sum()} trained" in inspected.describe()
+    assert inspected.rows[0].trained_tokens == dataset[index].loss_mask.sum()
+
+
 @pytest.mark.parametrize("batch_size", [4, 50])
-@pytest.mark.parametrize("kind", ["mix", "pairs"])
+@pytest.mark.parametrize("kind", ["mix", "pairs", "joined"])
 def test_steps_are_the_loaders_batches_across_epochs(request, kind, batch_size):
     folder = request.getfixturevalue(kind)
     dataset = open_dataset(folder)

@@ -61,13 +61,18 @@ class ShownPiece(msgspec.Struct):
 
 
 class ShownRow(msgspec.Struct):
-    """A row with its pieces. A pair has two, which share their first `prompt_length` tokens."""
+    """A row with its pieces. A pair has two, which share their first `prompt_length` tokens.
+
+    `trained_tokens` counts the tokens whose loss mask is set. `predicted_tokens` counts the labels
+    that are not -100 in a batch, which leaves out each document's first token in the row.
+    """
 
     index: int
     trained_tokens: int
     padding: int
     pieces: list[ShownPiece]
     prompt_length: int | None = None
+    predicted_tokens: int = 0
 
 
 class BatchPiece(msgspec.Struct):
@@ -81,7 +86,7 @@ class BatchPiece(msgspec.Struct):
         start: The offset of its first token in its document.
         length: Its length in tokens.
         of: The length of its document.
-        trained_tokens: How many of its tokens have loss. The first one never does.
+        trained_tokens: How many of its labels in the batch are not -100.
         text: The start of its text.
         trained_text: The start of its trained text, if it begins with untrained text.
         side: In a pair, `chosen` or `rejected`.
@@ -138,7 +143,7 @@ class ShownStep(msgspec.Struct):
         epochs: The epochs that its rows are of, counted from 0.
         rows: The indices of its rows or pairs, in order.
         tokens: The tokens in those, without padding.
-        trained_tokens: How many of them have loss.
+        trained_tokens: How many of them have loss, as in a `Batch`'s `trained_tokens`.
         sources: How the tokens divide among sources, the largest first.
         files: How they divide among files, the largest first.
         pieces: The pieces of all its rows, in order.
@@ -284,7 +289,7 @@ def row_title(row: ShownRow, split: str) -> str:
     tokens = sum(piece.length for piece in row.pieces)
     return (
         f"Row {row.index} of {split}: {tokens:,} tokens in {len(row.pieces):,} piece(s), "
-        f"{row.trained_tokens:,} trained, then {row.padding:,} of padding"
+        f"{row.predicted_tokens:,} trained, then {row.padding:,} of padding"
     )
 
 

@@ -41,10 +41,12 @@ class RowDecoder:
         item: Row | Pair = self._dataset[index]
         pieces = []
         trained_tokens = 0
-        for piece, ids, mask in self._pieces_with_ids(index, item):
+        predicted_tokens = 0
+        for piece, ids, mask, predicted in self._pieces_with_ids(index, item):
             piece.tokens = self.tokens(ids, mask)
             pieces.append(piece)
             trained_tokens += int(mask.sum())
+            predicted_tokens += predicted
         capacity = len(as_rows([item])) * self._dataset.seq_len
         return ShownRow(
             index=index,
@@ -52,6 +54,7 @@ class RowDecoder:
             padding=capacity - sum(piece.length for piece in pieces),
             pieces=pieces,
             prompt_length=item.prompt_length if isinstance(item, Pair) else None,
+            predicted_tokens=predicted_tokens,
         )
 
     def previews(self, index: int) -> list[BatchPiece]:
@@ -62,7 +65,7 @@ class RowDecoder:
         `TokenmillError` if the row has an id outside the vocabulary.
         """
         previews = []
-        for piece, ids, mask in self._pieces_with_ids(index, self._dataset[index]):
+        for piece, ids, mask, predicted in self._pieces_with_ids(index, self._dataset[index]):
             first_trained = int(mask.argmax())
             text, control_spans = self._start_of_text(ids)
             trained_text = None
@@ -78,7 +81,7 @@ class RowDecoder:
                 start=piece.start,
                 length=piece.length,
                 of=piece.of,
-                trained_tokens=int(mask[1:].sum()),
+                trained_tokens=predicted,
                 text=text,
                 trained_text=trained_text,
                 side=piece.side,
@@ -115,18 +118,23 @@ class RowDecoder:
 
     def _pieces_with_ids(
         self, index: int, item: Row | Pair
-    ) -> Iterator[tuple[ShownPiece, Table, Table]]:
-        """Yield each piece of `item`, which is row `index`, with its ids and its loss mask.
+    ) -> Iterator[tuple[ShownPiece, Table, Table, int]]:
+        """Yield `(piece, ids, loss mask, predicted)` for each piece of `item`, the row `index`.
 
-        The pieces have no `tokens` yet. Raises `TokenmillError` for an id outside the vocabulary.
+        `predicted` is how many of the piece's labels in a batch are not -100. The pieces have no
+        `tokens` yet. Raises `TokenmillError` for an id outside the vocabulary.
         """
-        ids, mask, _ = join_rows(as_rows([item]))
+        ids, mask, lengths = join_rows(as_rows([item]))
         if ids.max() >= self._tokenizer.vocab_size:
             raise TokenmillError(f"Row {index} has ids that are no tokens. Run tokenmill verify.")
+        # Nothing predicts a document's first token in a row. The files that `--join-by` joined are
+        # separate pieces but one document, so the first token of a later file is predicted.
+        is_predicted = mask.copy()
+        is_predicted[lengths.cumsum() - lengths] = False
         start = 0
         for piece in self._pieces_without_tokens(index, item):
             end = start + piece.length
-            yield piece, ids[start:end], mask[start:end]
+            yield piece, ids[start:end], mask[start:end], int(is_predicted[start:end].sum())
             start = end
 
     def _pieces_without_tokens(self, index: int, item: Row | Pair) -> list[ShownPiece]:
