@@ -88,8 +88,8 @@ def pretrain(
 
     Args:
         pack: How documents are packed into rows. `concat` cuts a document wherever a row ends.
-            `best-fit` cuts only documents that are longer than a row, and is always used with
-            --fim.
+            `best-fit` cuts only documents that are longer than a row, but may cut those into many
+            small pieces to fill other rows. --fim always uses it.
         seed: The seed of the shuffle, and of the random choices of --join-by and --fim.
         join_by: Join the records that have the same value of this field into one document, such as
             the files of one repository. The files are in random order, and each is preceded by its
