@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import pytest
 from advice.cases import Case, for_each
+from corpora import sentences
 from helpers import read_jsonl
 
 import tokenmill
@@ -313,6 +315,30 @@ def test_pieces_fit_their_rows_with_the_advised_reserve(user):
             "{0} long.txt -t tok -o new.jsonl --max-tokens 32 {1} && "
             "pretrain new.jsonl -t tok -o fixed --seq-len 32 --pack best-fit --val 0",
             lambda summary: summary["splits"]["train"]["longest_document"] == 32,
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("advice", "rebuild"),
+    [
+        (r"give pretrain a (--separator)", "pretrain book.txt {0} CHAPTER"),
+        (
+            r"with `(tokenmill split)`",
+            "{0} book.txt -t tok -o pieces.jsonl --max-tokens 32 && pretrain pieces.jsonl",
+        ),
+    ],
+)
+def test_a_book_gets_its_share_once_it_is_divided(user, advice, rebuild):
+    Path("book.txt").write_text("CHAPTER".join(sentences(300)))
+    user.run("pretrain book.txt -t tok -o book --seq-len 32 --val 0")
+    user.follow(
+        Case(
+            "mix book=1 other-data=1 -o out --tokens 3000",
+            rf"book has 0\.0% of the tokens.*?{advice}",
+            f"{rebuild} -t tok -o divided --seq-len 32 --val 0 && "
+            "mix divided=1 other-data=1 -o fixed --tokens 3000",
+            lambda summary: abs(summary["sources"][0]["share"] - 0.5) < 0.02,
         )
     )
 

@@ -17,6 +17,7 @@ def test_a_long_plain_text_is_advised_a_separator(tiny, tmp_path, caplog, monkey
     book.write_text(BOOK)
     tokenmill.pretrain(book, tiny, tmp_path / "whole")
     assert re.search(r"book.txt is one document of [\d,]+ tokens.*--separator", caplog.text)
+    assert "`tokenmill split`" in caplog.text
     caplog.clear()
     summary = tokenmill.pretrain(book, tiny, tmp_path / "divided", separator="CHAPTER\n", val=0)
     assert summary.splits["train"].documents == 40

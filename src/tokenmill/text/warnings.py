@@ -83,5 +83,6 @@ def warn_of_undivided_text(folder: Path, manifest: Manifest) -> None:
         length, name = max(long_texts)
         warn(
             f"{name} is one document of {length:,} tokens, and a mix takes documents whole. To "
-            "divide it, pass --separator with the text between its parts, such as chapters."
+            "divide it, pass --separator with the text between its parts, such as chapters, or "
+            "first cut it by length with `tokenmill split`."
         )

@@ -20,6 +20,10 @@ _TOLERATED_MISS = 0.02
 _TOLERATED_MISS_OF_TOTAL = 0.01
 _MOST_EPOCHS = 4
 _EXPECTED_FORM = "DIR=WEIGHT, such as web=0.7, or DIR=EPOCHSx, such as books=2x"
+_HOW_TO_DIVIDE = (
+    "To divide long documents, build their dataset again: give pretrain a --separator for plain "
+    "text, or first cut them by length with `tokenmill split`."
+)
 
 
 class Amounts(Protocol):
@@ -183,7 +187,7 @@ def warn_if_total_is_missed(tokens: int, asked_tokens: int | None) -> None:
     if asked_tokens and abs(tokens - asked_tokens) > _TOLERATED_MISS_OF_TOTAL * asked_tokens:
         warn(
             f"The mix has {tokens:,} training tokens instead of --tokens {asked_tokens:,}, because "
-            "documents are taken whole. Split long documents to come closer."
+            f"documents are taken whole. {_HOW_TO_DIVIDE}"
         )
 
 
@@ -191,7 +195,7 @@ def _warn_if_epochs_are_missed(source: SourceShare, asked_epochs: float) -> None
     if abs(source.epochs - asked_epochs) > _TOLERATED_MISS:
         warn(
             f"{source.name} has {format_epochs(source.epochs)} epochs instead of {asked_epochs:g}, "
-            "because documents are taken whole. Split long documents."
+            f"because documents are taken whole. {_HOW_TO_DIVIDE}"
         )
 
 
@@ -210,5 +214,5 @@ def _warn_if_share_is_missed(source: SourceShare, sources: list[SourceShare]) ->
     instead = f" instead of {asked_share:.1%}" if asked_share else ""
     warn(
         f"{source.name} has {source.share:.1%} of the tokens{instead}, because documents are "
-        "taken whole. Raise --tokens, or split long documents."
+        f"taken whole. Raise --tokens, or use shorter documents. {_HOW_TO_DIVIDE}"
     )
