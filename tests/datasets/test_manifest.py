@@ -23,7 +23,7 @@ KEYS = {
     "splits": "documents tokens trained_tokens rows padding longest_document",
     "sources": "name weight tokens share epochs withheld left_out asked_epochs total_epochs "
     "repeated_tokens unused_tokens",
-    "stage": "number after position most_tokens_without_repeats",
+    "stage": "number after position most_tokens_without_repeats tokens_left",
     "test_sets": "name items found share records unusable fields",
     "invocation": "words directory listed files unrepeatable",
     "invocation.files": "size checksum",

@@ -105,7 +105,7 @@ def test_random_chains_of_stages_repeat_nothing_early_and_lose_nothing(seed, her
         monkeypatch.setattr("tokenmill.core.scratch.LARGEST_IN_MEMORY", 1)
     available = {name: all_tokens(name) for name in ("web", "code", "books")}
     used = Counter()
-    after = state = None
+    after = state = tokens_left = None
     for number in range(chance.randint(2, 5)):
         folder = f"stage{number}"
         if number == 0 and seed % 4 == 0:
@@ -123,6 +123,8 @@ def test_random_chains_of_stages_repeat_nothing_early_and_lose_nothing(seed, her
                 state=state,
             )
             check_stage(folder, summary, available, used)
+            if after:
+                assert summary.stage.tokens_left == tokens_left
         if after is None:
             validation = all_tokens(folder, "val")
         elif after.startswith("stage"):
@@ -135,6 +137,7 @@ def test_random_chains_of_stages_repeat_nothing_early_and_lose_nothing(seed, her
         else:  # stop anywhere, even in a second pass over the stage
             steps = chance.randrange(len(open_dataset(folder)) * 3 // 4 + 1)
             state, trained = train_until(folder, steps, seed=chance.randrange(9))
+        tokens_left = (all_tokens(folder) - trained).total() if state else None
         used += trained
         assert not used.keys() & validation.keys()
 
@@ -150,7 +153,8 @@ def test_the_command_line_drops_a_source_midway(here):
     state, trained = train_until("main", 20)
     Path("state.json").write_text(json.dumps(state))
     done = run_cli("mix", "web=1", "-o", "next", "--after", "main", "--state", "state.json")
-    assert "Stage      2, after 40 rows of main" in done.stdout
+    left = (all_tokens("main") - trained).total()
+    assert f"2, after 40 rows of main, with {left:,} of its tokens left untrained" in done.stdout
     assert "total epochs" in done.stdout
     assert all_tokens("next") == all_tokens("web") - trained
     assert open_dataset("next").sources == ["web", "code"]

@@ -200,7 +200,10 @@ class DatasetSummary(msgspec.Struct, kw_only=True):
         lines = []
         if stage := self.stage:
             rows = "all" if stage.position is None else f"{stage.position:,} rows"
-            lines.append(f"Stage      {stage.number}, after {rows} of {stage.after}")
+            line = f"Stage      {stage.number}, after {rows} of {stage.after}"
+            if stage.tokens_left is not None:
+                line += f", with {stage.tokens_left:,} of its tokens left untrained"
+            lines.append(line)
         tokens = self.splits["train"].tokens
         if self.asked_tokens not in (None, tokens):
             lines.append(f"Total      {tokens:,} training tokens, for {self.asked_tokens:,} asked")

@@ -203,12 +203,15 @@ class StageInfo(msgspec.Struct):
         position: How many of that stage's rows had been given out, or None for exactly all.
         most_tokens_without_repeats: The largest `--tokens` at which no source with a weight is
             repeated. None if no source has a weight, or if one of those has no unused tokens.
+        tokens_left: The tokens in the earlier stage's rows that had not been given out. None if
+            `position` is None.
     """
 
     number: int
     after: str
     position: int | None
     most_tokens_without_repeats: int | None = None
+    tokens_left: int | None = None
 
 
 class FoundShare(msgspec.Struct):

@@ -269,7 +269,7 @@ class _Blend(msgspec.Struct, kw_only=True):
             assignment.add("val", self.earlier.validation_spans())
             write_validation(self.output, assignment, [self.earlier.validation_spans()])
             usage = self.earlier.write_usage(self.output, documents, self.origins)
-            manifest.stage = self.earlier.next_stage()
+            manifest.stage = self.earlier.next_stage(documents.scratch)
         else:
             chunks = (spans_of(source, "val") for source in self.sources)
             for index, kept in enumerate(write_validation(self.output, assignment, chunks)):

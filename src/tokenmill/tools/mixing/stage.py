@@ -95,11 +95,21 @@ class EarlierStage:
             "Give --after the dataset that the loader was reading."
         )
 
-    def next_stage(self) -> StageInfo:
-        """Return the next stage's entry for its manifest."""
+    def next_stage(self, scratch: Path) -> StageInfo:
+        """Return the next stage's entry for its manifest. `scratch` is for temporary files."""
         number = self._manifest.stage.number if self._manifest.stage else 1
-        position = self._state.position if self._state else None
-        return StageInfo(number=number + 1, after=self.source.name, position=position)
+        stage = StageInfo(number=number + 1, after=self.source.name, position=None)
+        if self._state:
+            stage.position = self._state.position
+            stage.tokens_left = self._tokens_left(self._state, scratch)
+        return stage
+
+    def _tokens_left(self, state: _SavedState, scratch: Path) -> int:
+        """Return the number of tokens in the rows that the loader had never given out."""
+        if state.position >= len(self._dataset):
+            return 0
+        given = self._spans_of_first_rows(state.seed, 0, state.position, scratch)
+        return self._dataset.info.tokens - sum(int(spans["length"].sum()) for spans in given)
 
     def warn_of_dropped_filters(self, *, dedup: bool, exclude: bool) -> None:
         """Warn if this stage was mixed with `--dedup` or `--exclude`, and the next one is not.
