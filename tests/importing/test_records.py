@@ -143,6 +143,6 @@ def test_an_import_equals_and_mixes_with_what_pretrain_builds(tiny, tmp_path):
     assert mixed.sources[0].withheld == mixed.splits["val"].documents > 0
     tokenmill.repack(tmp_path / "mixed", tmp_path / "small", compact=True)
     assert tokenmill.verify(tmp_path / "small", retokenize=True, workers=1).leaks == 0
-    assert "a.bin" in tokenmill.inspect(tmp_path / "held", row=0).describe()
+    assert "a.bin, document " in tokenmill.inspect(tmp_path / "held", row=0).describe()
     tokenmill.export(tmp_path / "same", tmp_path / "export", format="nanogpt")
     assert (tmp_path / "export/train.bin").stat().st_size == source.stat().st_size

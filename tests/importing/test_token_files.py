@@ -261,10 +261,10 @@ FAULTS = {
     "Fortran order": lambda: np.save("b.npy", np.ones((3, 2), int).T),
     "named like labels or a mask": lambda: np.save("attention_mask.npy", np.ones(9, int)),
     "compressed. Unpack": lambda: Path("b.bin.gz").write_bytes(gzip.compress(b"\5\0")),
-    "line 2: id outside .* id 330": lambda: write_flat(Path("b.bin"), [[5, EOS], [330]]),
-    "line 1: id outside .* id -1": lambda: write_megatron(Path("b.bin"), [[-1]], "i4"),
-    "line 1: id outside .* id 65541": lambda: write_megatron(Path("b.bin"), [[65541]], "i4"),
-    "line 1: id outside .* id 5.5": lambda: write_megatron(Path("b.bin"), [[5.5]], "f4"),
+    "document 2: id outside .* id 330": lambda: write_flat(Path("b.bin"), [[5, EOS], [330]]),
+    "document 1: id outside .* id -1": lambda: write_megatron(Path("b.bin"), [[-1]], "i4"),
+    "document 1: id outside .* id 65541": lambda: write_megatron(Path("b.bin"), [[65541]], "i4"),
+    "document 1: id outside .* id 5.5": lambda: write_megatron(Path("b.bin"), [[5.5]], "f4"),
 }
 
 

@@ -23,6 +23,7 @@ from tokenmill.build.stored_documents import DocumentChunk
 from tokenmill.build.summary import DUPLICATE_TURNS
 from tokenmill.core.thread_map import thread_map
 from tokenmill.dataset.tables import Table, as_opaque, take
+from tokenmill.sources.accounting import record_place
 from tokenmill.sources.accounting import DUPLICATE, RecordCounts, Rejection
 
 # `file` counts through the input files of all the dataset's origins.
@@ -148,7 +149,7 @@ def _list_duplicates(
         listed = found[is_first_of_record & ~is_of_kept_record]
         rejections = []
         for _, record, (file, line), (first, first_line) in listed.tolist():
-            detail = f"first at {names[first]}, line {first_line}"
+            detail = f"first at {record_place(names[first], first_line)}"
             if has_repositories and (places := assignment.documents.joined_records(record)):
                 detail = f"its whole repository is {detail}"
                 rejections += [Rejection(*place, DUPLICATE, detail) for place in places]

@@ -12,6 +12,9 @@ import msgspec
 
 from tokenmill.core.errors import RecordError, TokenmillError
 
+# The suffixes of the binary files of ids that `import` reads. They have documents, but no lines.
+TOKEN_SUFFIXES = (".bin", ".ds", ".npy")
+
 # The reasons for which a record is left out. Any other reason is a fault.
 DUPLICATE = "duplicate"
 FILTERED = "not selected by --where"
@@ -56,6 +59,12 @@ LEFT_OUT |= {
 }
 
 
+def record_place(file: str, line: int) -> str:
+    """Return a record's place for a message: `a.jsonl, line 7`, or `a.bin, document 7`."""
+    unit = "document" if file.lower().endswith(TOKEN_SUFFIXES) else "line"
+    return f"{file}, {unit} {line}"
+
+
 class Rejection(msgspec.Struct):
     """A record that was not kept, with its place in the input and the reason.
 
@@ -80,7 +89,7 @@ class Rejection(msgspec.Struct):
             self.left_out = True
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {RecordError(self.reason, self.detail)}"
+        return f"{record_place(self.file, self.line)}: {RecordError(self.reason, self.detail)}"
 
 
 class RecordCounts(msgspec.Struct):

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenmill.sources.accounting import record_place
 from tokenmill.build.encoder import EncoderOptions, WriteShard
 from tokenmill.build.original_inputs import find_input
 from tokenmill.build.shard_task import ProcessShard
@@ -273,5 +274,5 @@ def _first_difference(dataset: Dataset, number: int, new_ids: Path) -> str:
         tokens = slice(int(entry["start"]), int(entry["start"] + entry["length"]))
         if not np.array_equal(stored[tokens], new[tokens]):
             name = manifest.origins[shard.origin].job.inputs[entry["file"]].name
-            return f" for {name}, line {shard.lines_before + entry['line']}"
+            return f" for {record_place(name, shard.lines_before + entry['line'])}"
     return ""

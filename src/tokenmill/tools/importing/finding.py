@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenmill.core.errors import RefusedRequest, TokenmillError
 from tokenmill.core.progress import log, printable, warn
+from tokenmill.sources.accounting import TOKEN_SUFFIXES
 from tokenmill.sources.find import list_files
 from tokenmill.sources.formats import format_by_name
 from tokenmill.sources.guesses import Guess
@@ -17,7 +18,7 @@ from tokenmill.sources.splits import abbreviate_paths, is_held_out_path, without
 from tokenmill.sources.spool import Spool
 from tokenmill.sources.stored_datasets import refuse_manifest
 from tokenmill.tokenizer.files.names import COMPANION_FILES, DEFINING_FILES
-from tokenmill.tools.importing.sidecars import TOKEN_SUFFIXES, owner_names, sidecar_names
+from tokenmill.tools.importing.sidecars import owner_names, sidecar_names
 
 # An export has a tokenizer beside its data, whose JSON files hold no records.
 _TOKENIZER_FILES = {*DEFINING_FILES, *COMPANION_FILES}

@@ -19,7 +19,8 @@ from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.streams import open_stored
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tools.importing.encoder import ImportOptions
-from tokenmill.tools.importing.sidecars import TOKEN_SUFFIXES, Role, sidecar_names
+from tokenmill.sources.accounting import TOKEN_SUFFIXES
+from tokenmill.tools.importing.sidecars import Role, sidecar_names
 from tokenmill.tools.importing.stored_ids import (
     DatatroveIndex,
     DocumentIndex,

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-TOKEN_SUFFIXES = (".bin", ".ds", ".npy")
-
 Role = Literal["index", "mask", "metadata"]
 
 

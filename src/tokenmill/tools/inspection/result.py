@@ -7,7 +7,7 @@ import msgspec
 
 from tokenmill.build.summary import DatasetSummary
 from tokenmill.dataset.lengths import LengthBin
-from tokenmill.sources.accounting import Rejection
+from tokenmill.sources.accounting import Rejection, record_place
 
 # The heading for the records that were not kept, by whether they were left out without a fault.
 NOT_KEPT_HEADINGS = {False: "Rejected", True: "Left out"}
@@ -295,7 +295,7 @@ def row_title(row: ShownRow, split: str) -> str:
 
 def piece_place(piece: ShownPiece | BatchPiece, *, in_mix: bool) -> str:
     """Return a piece's file and its lines, after its source if it is `in_mix`."""
-    place = f"{piece.file}, line {piece.line}"
+    place = record_place(piece.file, piece.line)
     if lines := piece.lines:
         extent = f"lines {lines.first}-{lines.last}"
         if lines.first == lines.last:
