@@ -231,6 +231,15 @@ def test_a_change_since_the_build_is_named(inputs, file):
     assert note.endswith(f"{file}.")
 
 
+def test_three_missing_inputs_are_all_named():
+    files = [write_jsonl(Path(f"{name}.jsonl"), [{"text": name}]) for name in "abc"]
+    tokenmill.pretrain(files, output="out", val=0, **TOKENS)
+    for file in files:
+        file.unlink()
+    [note] = tokenmill.inspect("out").provenance.notes
+    assert note.endswith("Missing or changed: a.jsonl, b.jsonl, c.jsonl.")
+
+
 def test_a_rebuilt_source_is_named():
     build_repack()
     tokenmill.mix({"dataset": 1}, "mix", overwrite=True)

@@ -20,6 +20,7 @@ from tokenmill.runner.job import JobInput
 from tokenmill.sources.find import find_files
 from tokenmill.sources.input_file import CODE_PREFIX, is_url
 from tokenmill.sources.source_trees import is_source_tree
+from tokenmill.sources.splits import abbreviate_paths
 from tokenmill.tools.importing.finding import ImportFinder
 
 # Inputs that are larger than this in all are compared only by their sizes.
@@ -57,9 +58,8 @@ def input_changes(dataset: Dataset, invocation: Invocation, directory: str) -> l
 
 
 def _some(names: list[str]) -> str:
-    """Return the first of one or more `names`, and how many others there are."""
-    others = len(set(names)) - 1
-    return f"{names[0]} and {others:,} more" if others else names[0]
+    """Return the first few distinct `names`, and how many others there are."""
+    return abbreviate_paths(list(dict.fromkeys(names)))
 
 
 def _has_changed(original: JobInput, directory: str, reads_content: bool) -> bool:
