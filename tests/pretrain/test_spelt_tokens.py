@@ -61,6 +61,7 @@ def test_pretrain_names_the_commonest(options, marked, small_shards, tmp_path, c
         assert summary.counters["documents_spelling_special_tokens"] == 300
         assert "300 document(s) spell special tokens" in caplog.text
         assert "<|im_start|> in 200, </s> in 100, <|im_end|> in 100." in caplog.text
+        assert caplog.text.count("stayed plain text") == 1
 
 
 def test_count_warns_until_its_advice_is_followed(marked, caplog):

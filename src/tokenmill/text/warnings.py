@@ -23,31 +23,9 @@ def warn_of_texts(
     `can_parse_special`, the run's options rule out `--parse-special`, so it is not advised.
     `has_plain_text` says that an input is a plain text file, for which `--separator` is advised.
     """
-    spelling_eos = counters.get("documents_spelling_eos", 0)
-    if spelling_eos:
-        message = f"{spelling_eos:,} document(s) spell {eos}, which stayed plain text."
-        if has_plain_text:
-            message += f" To divide plain text files there, pass --separator '{eos}'."
-        if can_parse_special:
-            message += " To make it the token, pass --parse-special."
-        warn(message)
-    by_token = {
-        name.removeprefix(SPELLING_PREFIX): count
-        for name, count in counters.items()
-        if name.startswith(SPELLING_PREFIX)
-    }
-    if by_token.keys() - {eos}:
-        commonest_first = sorted(by_token, key=lambda token: (-by_token[token], token))
-        listed = ", ".join(f"{token} in {by_token[token]:,}" for token in commonest_first)
-        advice = (
-            " If they are meant as tokens, as in chats that are already rendered, pass "
-            "--parse-special."
-        )
-        warn(
-            f"{counters['documents_spelling_special_tokens']:,} document(s) spell special tokens, "
-            f"which stayed plain text. The commonest: {listed}."
-            + (advice if can_parse_special else "")
-        )
+    _warn_of_spelt_tokens(
+        counters, eos, has_plain_text=has_plain_text, can_parse_special=can_parse_special
+    )
     if count := counters.get("documents_with_a_code_marker", 0):
         warn(
             f"{count:,} document(s) spell a fill-in-the-middle or repository marker. It became "
@@ -59,6 +37,42 @@ def warn_of_texts(
             f"{count:,} unknown token(s) stand for characters that the tokenizer lacks. "
             "To keep those characters, use a byte-level tokenizer."
         )
+
+
+def _warn_of_spelt_tokens(
+    counters: Mapping[str, int], eos: str, *, has_plain_text: bool, can_parse_special: bool
+) -> None:
+    """Give one warning for all the documents that spell `eos` or another special token."""
+    spelling_eos = counters.get("documents_spelling_eos", 0)
+    by_token = {
+        name.removeprefix(SPELLING_PREFIX): count
+        for name, count in counters.items()
+        if name.startswith(SPELLING_PREFIX)
+    }
+    if spelling_eos:  # The EOS is listed even if it is not among the commonest.
+        by_token[eos] = spelling_eos
+    if not by_token:
+        return
+
+    if by_token.keys() == {eos}:
+        message = f"{spelling_eos:,} document(s) spell {eos}, which stayed plain text."
+        parse_advice = "To make it the token, pass --parse-special."
+    else:
+        commonest_first = sorted(by_token, key=lambda token: (-by_token[token], token))
+        listed = ", ".join(f"{token} in {by_token[token]:,}" for token in commonest_first)
+        message = (
+            f"{counters['documents_spelling_special_tokens']:,} document(s) spell special tokens, "
+            f"which stayed plain text. The commonest: {listed}."
+        )
+        parse_advice = (
+            "If they are meant as tokens, as in chats that are already rendered, pass "
+            "--parse-special."
+        )
+    if spelling_eos and has_plain_text:
+        message += f" To divide plain text files at the EOS, pass --separator '{eos}'."
+    if can_parse_special:
+        message += f" {parse_advice}"
+    warn(message)
 
 
 def warn_of_undivided_text(folder: Path, manifest: Manifest) -> None:
