@@ -23,8 +23,7 @@ from tokenmill.build.stored_documents import DocumentChunk
 from tokenmill.build.summary import DUPLICATE_TURNS
 from tokenmill.core.thread_map import thread_map
 from tokenmill.dataset.tables import Table, as_opaque, take
-from tokenmill.sources.accounting import record_place
-from tokenmill.sources.accounting import DUPLICATE, RecordCounts, Rejection
+from tokenmill.sources.accounting import DUPLICATE, RecordCounts, Rejection, record_place
 
 # `file` counts through the input files of all the dataset's origins.
 _PLACE = np.dtype([("file", "<u4"), ("line", "<u8")])

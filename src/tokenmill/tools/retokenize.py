@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenmill.sources.accounting import record_place
 from tokenmill.build.encoder import EncoderOptions, WriteShard
 from tokenmill.build.original_inputs import find_input
 from tokenmill.build.shard_task import ProcessShard
@@ -28,6 +27,7 @@ from tokenmill.dataset.tables import DOCUMENT, read_chunks, shard_file
 from tokenmill.runner.executor import Workers
 from tokenmill.runner.job import REVISIONS, Job
 from tokenmill.runner.receipts import TaskFiles
+from tokenmill.sources.accounting import record_place
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.plan import Shard
 from tokenmill.sources.reader import ShardReader

@@ -15,11 +15,11 @@ import numpy as np
 from tokenmill.core.errors import TokenmillError
 from tokenmill.dataset.tables import id_dtype
 from tokenmill.exporters import llmc
+from tokenmill.sources.accounting import TOKEN_SUFFIXES
 from tokenmill.sources.input_file import InputFile
 from tokenmill.sources.streams import open_stored
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tools.importing.encoder import ImportOptions
-from tokenmill.sources.accounting import TOKEN_SUFFIXES
 from tokenmill.tools.importing.sidecars import Role, sidecar_names
 from tokenmill.tools.importing.stored_ids import (
     DatatroveIndex,
