@@ -11,7 +11,7 @@ From CORPUS it makes these inputs:
 
 For each row, tokenmill first runs once to fill its cache of tokenizers. Then it and its peer run in
 turn as whole processes, and the median of each is reported. The share of the time on one core and
-the memory of the largest worker come from further runs, so that watching slows no timed run.
+the memory of the largest worker come from one further run, so that watching slows no timed run.
 `parallelism.py` explains how those are measured.
 
 The times on 16 and 64 cores are projections by Amdahl's law. `--simulate` adds a more cautious
@@ -23,7 +23,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 from functools import partial
@@ -193,10 +192,9 @@ def report_scaling(row, file, seconds, arguments):
     `seconds` is the time that the run takes on this machine when it is not watched.
     """
     command = pretrain_command(file, row.tokenizer)
-    activities = [with_new_output(watch, command) for _ in range(arguments.runs)]
-    serial_share = statistics.median(each.serial_share for each in activities)
-    megabytes = max(each.largest_process_megabytes for each in activities)
-    print(f"  largest worker {megabytes:.0f} MB")
+    watched = with_new_output(watch, command)
+    serial_share = watched.serial_share
+    print(f"  largest worker {watched.largest_process_megabytes:.0f} MB")
     print(f"  on one core {serial_share:.1%}, which is {serial_share * seconds:.2f} s")
 
     for cores in PROJECTED_CORES:
