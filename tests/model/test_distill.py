@@ -109,3 +109,13 @@ def test_both_sides_of_a_snippet_spell_the_same_up_to_each_token(more, text, len
             assert tokenizer.decode(ids[: place + 1].tolist()) == tokenizer.decode(
                 old[: end + 1].tolist()
             )
+
+
+def test_the_held_out_loss_does_not_depend_on_the_batch_size(tmp_path, corpus, more):
+    wide = resized(tmp_path, more)
+    options = BRIEF | {"steps": 1, "on": corpus, "read_only": True}
+    small, large = (
+        model.distill(wide, output=tmp_path / str(size), **options | {"batch_size": size})
+        for size in (3, 32)
+    )
+    assert small.val_loss_before == pytest.approx(large.val_loss_before, rel=1e-6)

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).with_name("train_sharded.py")
 # A large epsilon keeps Adam from magnifying the rounding errors of tiny gradients.
 ADAM = {"adam_epsilon": 1e-3}
-STEADY = {"steps": 3, "learning_rate": 1e-2, "lora_dropout": 0.0, "val_rows": 4, "save_every": 2}
+STEADY = {"steps": 3, "learning_rate": 1e-2, "lora_dropout": 0.0, "save_every": 2}
+# Five rows do not fill the last batch, and leave the second process with a batch fewer.
+STEADY["val_rows"] = 5
 # What `accelerate launch --use_fsdp --fsdp_version 2` sets by default.
 FSDP_LAUNCH = {
     "ACCELERATE_USE_FSDP": "true",
@@ -159,6 +161,7 @@ def test_a_sharded_run_gives_the_unsharded_result(tmp_path, inputs, sharded, nam
     tolerance = 0.005 if options.get("precision") == "bf16" else 1e-4
     assert summary["train_loss"] == pytest.approx(alone.train_loss, abs=tolerance)
     assert summary["val_loss"] == pytest.approx(alone.val_loss, abs=tolerance)
+    assert len(model.TorchDataset(inputs(kind)["dataset"], "val")) >= STEADY["val_rows"]
     assert summary["trained_parameters"] == alone.trained_parameters
     assert summary["untrained_tokens"] == alone.untrained_tokens
     assert summary["resumed_from_step"] == sharding.get("interrupt_at", 0)

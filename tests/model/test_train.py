@@ -33,13 +33,14 @@ def weights(folder):
     return load_file(next(folder.glob("*model.safetensors")))
 
 
-def test_loss_is_that_of_each_answer_alone(tmp_path, base):
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_loss_is_that_of_each_answer_alone(tmp_path, base, batch_size):
     pairs = ({"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(40))
     data = tmp_path / "data"
     options = {"seq_len": 48, "pack": "best-fit", "val": 0.4, "workers": 1}
     tokenmill.sft([write_jsonl(tmp_path / "sums.jsonl", pairs)], base, data, **options)
 
-    done = model.train(base, data, tmp_path / "out", batch_size=16, **STEADY)
+    done = model.train(base, data, tmp_path / "out", batch_size=batch_size, **STEADY)
 
     network, losses, rows = load(base), [], tokenmill.open_dataset(data, "val")
     for row in (rows[index] for index in range(len(rows))):
@@ -153,6 +154,7 @@ def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, dataset, make
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)
     assert summary["processes"] == 2
+    assert summary["val_loss_before"] == pytest.approx(alone.val_loss_before, abs=1e-5)
     assert summary["train_loss"] == pytest.approx(alone.train_loss, abs=1e-3)
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0

@@ -22,8 +22,9 @@ A model passes through the commands in this order, and each reads what the one b
 
 Steps 2 and 3 are each a `TrainingRun` (`runs.py`), which owns the output folder and resumes.
 `options.py` has their options, and `recipe.py` turns those into arguments for the `Trainer` in
-`trainer.py`. `callbacks.py` and `loss_plot.py` report progress. For `inspect --step`,
-`run_record.py` reads a run's folder, and `batch_order.py` works out the rows of each step.
+`trainer.py`, whose validation loss comes from `validation.py`. `callbacks.py` and `loss_plot.py`
+report progress. For `inspect --step`, `run_record.py` reads a run's folder, and `batch_order.py`
+works out the rows of each step.
 
 All commands share `loading.py`, `saving.py` and `devices.py`. `read_only.py` handles new tokens
 that a model never writes, and `metadata.py` carries them from one command to the next. `stored/`

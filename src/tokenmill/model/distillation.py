@@ -360,6 +360,8 @@ def _train_student(
         # Calibration takes a fixed number of snippets, whatever the batch size.
         with explain_out_of_memory("Lower --seq-len."):
             student.calibrate(train_snippets)
+    # The loss adds two means over different tokens, so a batch's loss depends on its grouping.
+    run.arguments.per_device_eval_batch_size = 1
     run.fit(
         student,
         train_dataset=train_snippets,

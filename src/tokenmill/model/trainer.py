@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from transformers import Trainer
-
 from tokenmill.model import sharding
+from tokenmill.model.validation import TokenMeanTrainer
 
 
-class RowsTrainer(Trainer):  # type: ignore[misc]
+class RowsTrainer(TokenMeanTrainer):
     """A `Trainer` that trains PEFT's trainable token rows at `rows_learning_rate`, if given."""
 
     def __init__(self, *, rows_learning_rate: float | None = None, **kwargs: Any) -> None:
