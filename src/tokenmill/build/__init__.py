@@ -32,5 +32,6 @@ Both phases use these:
     invocation          record the command that builds a dataset, for `inspect`
     summary             what a build returns, and its warnings
     hybrid_models       warn of models whose recurrent layers mix the documents of a packed row
+    context_limit       say when an advised `--seq-len` is more than the model takes
     original_inputs     find a dataset's input files again, for `verify`
 """

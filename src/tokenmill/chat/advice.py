@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable
 
+from tokenmill.build.context_limit import context_limit_note
 from tokenmill.chat import reasons
 from tokenmill.chat.counters import ChatCounters
 from tokenmill.chat.read.doubts import EMPTY_INSTRUCTION, INPUT_SHAPES, INSTRUCTION_SHAPES
@@ -10,6 +11,7 @@ from tokenmill.chat.resolve import OWN_TEMPLATE
 from tokenmill.core.progress import warn
 from tokenmill.dataset.field_report import FieldReport, UnreadField
 from tokenmill.sources.accounting import RecordCounts
+from tokenmill.tokenizer import Tokenizer
 
 # Further unread fields are only named, in one warning.
 _MOST_FIELD_WARNINGS = 8
@@ -44,8 +46,7 @@ _COUNTER_WARNINGS = {
         "completion that hold their own markers, pass --parse-special."
     ),
     "turns_past_the_row": (
-        "{count:,} later turn(s) of conversations that were kept do not fit a row. "
-        "{seq_len_advice}."
+        "{count:,} later turn(s) of conversations that were kept do not fit a row. {seq_len_advice}"
     ),
     "turns_past_a_fault": (
         "{count:,} later turn(s) of conversations that were kept could not be rendered or masked. "
@@ -53,11 +54,11 @@ _COUNTER_WARNINGS = {
     ),
     "dropped_listings": (
         "{count:,} listing(s) of functions that were kept do not fit a row, or could not be "
-        "masked. {seq_len_advice}."
+        "masked. {seq_len_advice}"
     ),
     "truncated_samples": (
         "{count:,} sample(s) were cut short. An answer that is cut loses its stop token, so the "
-        "model learns less about when to stop. {seq_len_advice}."
+        "model learns less about when to stop. {seq_len_advice}"
     ),
     "unknown_tokens": (
         "{count:,} unknown token(s) stand for characters that the tokenizer lacks. "
@@ -66,22 +67,19 @@ _COUNTER_WARNINGS = {
 }
 
 
-def rejection_advice(counts: RecordCounts, counters: ChatCounters) -> str:
+def rejection_advice(counts: RecordCounts, counters: ChatCounters, tokenizer: Tokenizer) -> str:
     """Return a suggestion for the most common reason for rejection, or "" if there is none."""
-    return _advice_for_reason(counts.commonest_reason(), counters)
+    return _advice_for_reason(counts.commonest_reason(), counters, tokenizer)
 
 
-def _advice_for_reason(reason: str, counters: ChatCounters) -> str:
+def _advice_for_reason(reason: str, counters: ChatCounters, tokenizer: Tokenizer) -> str:
     """Return a sentence on how to avoid rejections for `reason`, or "" if there is none.
 
-    `reason` is that of a RecordError, such as `reasons.TOO_LONG`. `counters` is read only for a
-    reason of length: the `--seq-len` that is advised is the length of its longest sample.
+    `reason` is that of a RecordError, such as `reasons.TOO_LONG`. `counters` and `tokenizer` are
+    read only for a reason of length, to advise a `--seq-len`.
     """
     if reason in reasons.LENGTH_REASONS:
-        raise_length = _seq_len_advice(counters)
-        if reason == reasons.TOO_LONG:
-            return f"{raise_length}, or --overlong truncate to cut them."
-        return f"{raise_length}."
+        return _seq_len_advice(counters, tokenizer, offer_truncation=reason == reasons.TOO_LONG)
     if reason in reasons.TEMPLATE_REASONS:
         return "Pass a --template that can render these, such as another model's name or folder."
     if reason == reasons.UNKNOWN_SHAPE:
@@ -101,12 +99,22 @@ def _advice_for_reason(reason: str, counters: ChatCounters) -> str:
     return ""
 
 
-def _seq_len_advice(counters: ChatCounters) -> str:
-    """Return the advice to raise `--seq-len`, without a final full stop."""
-    return f"Pass --seq-len {counters.tokens_in_longest_sample} to hold them all"
+def _seq_len_advice(
+    counters: ChatCounters, tokenizer: Tokenizer, *, offer_truncation: bool = False
+) -> str:
+    """Return the advice to raise `--seq-len` to the length of the longest sample.
+
+    If that is more than the model of `tokenizer` takes, the advice says so.
+    """
+    longest = counters.tokens_in_longest_sample
+    alternative = ", or --overlong truncate to cut them" if offer_truncation else ""
+    note = context_limit_note(tokenizer, longest)
+    return f"Pass --seq-len {longest} to hold them all{alternative}.{note}"
 
 
-def warn_of_counters(counts: RecordCounts, counters: ChatCounters, *, before_dedup: bool) -> None:
+def warn_of_counters(
+    counts: RecordCounts, counters: ChatCounters, tokenizer: Tokenizer, *, before_dedup: bool
+) -> None:
     """Warn of records that an option would save, and of each counter that shows a loss of text.
 
     `counts` has the run's rejections by reason, of which only overlong samples and media get a
@@ -114,13 +122,16 @@ def warn_of_counters(counts: RecordCounts, counters: ChatCounters, *, before_ded
     `--dedup` then dropped some of those. Lost reasoning is not reported here.
     """
     if counts.reasons.get(reasons.TOO_LONG):
-        warn(f"Some samples are too long. {_advice_for_reason(reasons.TOO_LONG, counters)}")
+        advice = _advice_for_reason(reasons.TOO_LONG, counters, tokenizer)
+        warn(f"Some samples are too long. {advice}")
     if counts.reasons.get(reasons.NOT_TEXT):
-        warn(f"Some records are not text. {_advice_for_reason(reasons.NOT_TEXT, counters)}")
+        advice = _advice_for_reason(reasons.NOT_TEXT, counters, tokenizer)
+        warn(f"Some records are not text. {advice}")
+    seq_len_advice = _seq_len_advice(counters, tokenizer)
     note = " The count includes duplicates that --dedup dropped." if before_dedup else ""
     for name, warning in _COUNTER_WARNINGS.items():
         if count := getattr(counters, name):
-            warn(warning.format(count=count, seq_len_advice=_seq_len_advice(counters)) + note)
+            warn(warning.format(count=count, seq_len_advice=seq_len_advice) + note)
 
 
 def warn_of_template_use(counters: ChatCounters, *, template_given: bool) -> None:

@@ -1,6 +1,6 @@
 """What `sft` and `preference` both do: check their options, run the build, and warn."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from tokenmill.build.hybrid_models import is_from_hybrid_model, warn_of_mixed_documents
@@ -68,7 +68,7 @@ def build_chats(
         options=build_options,
         tokenizer_to_store=tokenizer_to_store,
         other_inputs=local_paths(template) if template else [],
-        advise=rejection_advice,
+        advise=partial(rejection_advice, tokenizer=tokenizer),
     )
     summary, counters = build.run(inputs)
     if build_options.rows.pack != "none" and is_from_hybrid_model(tokenizer):
@@ -129,4 +129,4 @@ def warn_of_chats(
             f"{counters.unprompted_reasoning_turns:,} turn(s) have reasoning that the template's "
             "generation prompt does not ask for. " + unprompted_reasoning_advice(tokenizer, options)
         )
-    warn_of_counters(counts, counters, before_dedup=before_dedup)
+    warn_of_counters(counts, counters, tokenizer, before_dedup=before_dedup)

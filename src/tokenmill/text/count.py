@@ -260,7 +260,7 @@ def _summarise(
         shard.value.counters for source in sources for shard in source.runner.finished
     )
     examples = [example for source in sources for example in source.runner.example_rejections()]
-    rules.enforce(total.records, examples, advice=_advice(total.records, counters))
+    rules.enforce(total.records, examples, advice=_advice(total.records, counters, tokenizer))
 
     fields = _report_fields(sources)
     is_chat = isinstance(options, ChatOptions)
@@ -312,10 +312,10 @@ def _report_fields(sources: list[_CountedSource]) -> FieldReport:
     return report_fields(tallies, file_names)
 
 
-def _advice(counts: RecordCounts, counters: Counters) -> str:
+def _advice(counts: RecordCounts, counters: Counters, tokenizer: Tokenizer) -> str:
     """Return the fix to suggest for the rejected records, or "" to use the general one."""
     if isinstance(counters, ChatCounters):
-        advice = rejection_advice(counts, counters)
+        advice = rejection_advice(counts, counters, tokenizer)
         return advice.replace("use `tokenmill pretrain`", "leave out --chat")
     if "no text field" in counts.reasons:
         return "Name the text's field with --field. For chats, add --chat."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.build.context_limit import context_limit_note
 from tokenmill.build.options import RowOptions
 from tokenmill.core.errors import TokenmillError
 from tokenmill.core.options import OptionGroup
@@ -78,13 +79,14 @@ def require_fit(selections: list[tuple[Dataset, LengthLimits]], rows: RowOptions
     longest = max(lengths)
     split, _ = selections[lengths.index(longest)]
     folder = split.folder
+    note = context_limit_note(split.load_tokenizer(), longest) if longest > rows.seq_len else ""
     if split.manifest.paired:
         if rows.pack != "none":
             raise TokenmillError(f"{folder} holds pairs, which are not packed. Use --pack none.")
         if longest > rows.seq_len:
             raise TokenmillError(
                 f"{folder} has a prompt and answer of {longest:,} tokens. Use --seq-len "
-                f"{longest} or more, or run preference again with the shorter length."
+                f"{longest} or more, or run preference again with the shorter length." + note
             )
     elif split.manifest.has_fim:
         if longest and rows.pack == "concat":
@@ -96,7 +98,7 @@ def require_fit(selections: list[tuple[Dataset, LengthLimits]], rows: RowOptions
             raise TokenmillError(
                 f"{folder} has a sample of {longest:,} tokens, and those of --fim are never cut "
                 f"in two. Use --seq-len {longest} or more, or build it again with the shorter "
-                "length."
+                "length." + note
             )
     elif longest and rows.pack == "concat":
         raise TokenmillError(
@@ -106,6 +108,7 @@ def require_fit(selections: list[tuple[Dataset, LengthLimits]], rows: RowOptions
         raise TokenmillError(
             f"{folder} has a conversation of {longest:,} tokens, and none is ever cut in "
             f"two. Use --seq-len {longest} or more, or run sft again with the shorter length."
+            + note
         )
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, ClassVar, Literal, get_args
 
+from tokenmill.build.context_limit import context_limit_note
 from tokenmill.build.decontamination.options import (
     DEFAULT_NGRAM,
     Exclude,
@@ -143,7 +144,7 @@ def import_tokens(
         advise=_advise,
         find_inputs=partial(_input_files, options, loaded),
         validation_files=validation_files,
-        settle_rows=_settle_packing,
+        settle_rows=partial(_settle_packing, tokenizer=loaded),
     )
     summary, counters = build.run(inputs)
     manifest = read_manifest(dataset_output.path)
@@ -191,7 +192,7 @@ def _advise(counts: RecordCounts, counters: ImportCounters) -> str:
     return _ADVICE_BY_REASON.get(counts.commonest_reason(), "")
 
 
-def _settle_packing(documents: StoredDocuments) -> None:
+def _settle_packing(documents: StoredDocuments, tokenizer: Tokenizer) -> None:
     """Decide the packing in the documents' manifest, and check that masked documents fit a row.
 
     `auto` becomes `best-fit` if there are loss masks, and otherwise `concat`. With loss masks,
@@ -213,6 +214,7 @@ def _settle_packing(documents: StoredDocuments) -> None:
         raise TokenmillError(
             f"The input has a loss mask, and a document of {longest:,} tokens, which does not fit "
             f"a row. Use --seq-len {longest} or more, or --pack concat to cut documents anywhere."
+            + context_limit_note(tokenizer, longest)
         )
 
 
