@@ -317,3 +317,16 @@ def test_mixtures_and_multimodal_models_train_their_language_model(tmp_path, dat
     assert done.val_loss < done.val_loss_before
     assert all(each.any() for each in weights(tmp_path / "out").values())  # None was left unused.
     assert model.evaluate(done.output, dataset).loss == pytest.approx(done.val_loss, abs=1e-4)
+
+
+@pytest.mark.parametrize(("steps", "first_rate"), [(19, 1e-2), (20, 0)])
+def test_a_short_run_has_the_documented_warmup_and_final_loss(
+    tmp_path, base, dataset, steps, first_rate
+):
+    options = STEADY | {"steps": steps, "batch_size": 1, "val_rows": 0}
+    done = model.train(base, dataset, tmp_path, **options)
+    history = json.loads((tmp_path / "training.json").read_text())["history"]
+    logged = [entry for entry in history if "loss" in entry]
+    assert logged[0]["learning_rate"] == first_rate
+    mean = np.mean([entry["loss"] for entry in logged[-2:]])
+    assert f"Mean training loss over the last tenth of the run: {mean:.4f}" in done.describe()

@@ -78,7 +78,7 @@ class Trained(msgspec.Struct):
             f"Wrote {self.output}: {kind}, with its loss in loss.svg.",
             f"Trained {self.trained_parameters:,} parameters ({self.new_rows:,} new rows) "
             f"to step {self.steps:,} in {self.seconds:,.0f} s{details}.",
-            f"Training loss at the end: {self.train_loss:.4f}",
+            f"Mean training loss over the last tenth of the run: {self.train_loss:.4f}",
         ]
         if self.val_loss is not None:
             lines.append(f"Validation loss: {self.val_loss_before:.4f} -> {self.val_loss:.4f}")
@@ -185,7 +185,8 @@ def train(
         freeze_untrained: Do not train the embeddings of tokens that the base model never learnt,
             such as reserved chat markers. By default, those that occur in the dataset are trained
             like new tokens.
-        warmup: The share of the steps that is used for learning rate warmup.
+        warmup: The share of the steps that is used for learning rate warmup. It is rounded down to
+            whole steps, so by default a run of fewer than 20 steps has no warmup.
         weight_decay: AdamW's weight decay.
         lora_rank: LoRA's rank.
         lora_alpha: LoRA's alpha. Its updates are scaled by alpha / rank.
