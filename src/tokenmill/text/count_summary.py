@@ -108,7 +108,7 @@ class Counted(SourceCount, kw_only=True):
         """
         columns = [{each.most: each.documents for each in count.lengths} for count in counts]
         tallest = max(columns[-1].values(), default=0) or 1
-        names = [count.name[-_LONGEST_NAME_SHOWN:] for count in counts]
+        names = [_shortened(count.name) for count in counts]
         rows: list[Sequence[object]] = [["tokens", *names, ""]]
         for each in self.lengths:
             bar = "█" * math.ceil(_LONGEST_BAR * each.documents / tallest)
@@ -135,6 +135,13 @@ class Counted(SourceCount, kw_only=True):
             )
             rows.append(row)
         return rows
+
+
+def _shortened(name: str) -> str:
+    """Return `name`, or an ellipsis and its end if it is too long for a column's heading."""
+    if len(name) <= _LONGEST_NAME_SHOWN:
+        return name
+    return "…" + name[-(_LONGEST_NAME_SHOWN - 1) :]
 
 
 def _with_share(count: int, total: int) -> str:
