@@ -117,13 +117,6 @@ def test_each_sources_longest_document_is_named(tiny, tmp_path, small_shards):
     assert f"Longest    {records}, line 251: " in counted.describe()
 
 
-def test_short_chats_get_short_rows(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [chat("q", "7" * size) for size in (30, 30, 80)])
-    counted = tokenmill.count(path, small_tokenizer(), chat=True, workers=1)
-    assert 32 < counted.percentiles[50] <= 64 < counted.percentiles[100] <= 128
-    assert [(fit.seq_len, fit.too_long) for fit in counted.rows] == [(64, 1), (128, 0)]
-
-
 def test_a_shortened_heading_has_an_ellipsis(tiny, tmp_path):
     path = write_jsonl(tmp_path / "sharegpt_fastchat_dummy.jsonl", [{"text": "mill"}])
     assert " …pt_fastchat_dummy.jsonl" in tokenmill.count(path, tiny, workers=1).describe()

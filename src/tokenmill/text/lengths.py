@@ -11,9 +11,7 @@ from tokenmill.dataset.packing import pack
 from tokenmill.dataset.tables import SPAN
 
 PERCENTILES = (50, 90, 95, 99, 100)
-_USUAL_ROW_LENGTHS = tuple(2**power for power in range(4, 18))
-# The table of fits starts here, unless that length already holds every document.
-_FIRST_ROW_LENGTH = 512
+_USUAL_ROW_LENGTHS = tuple(2**power for power in range(9, 18))
 # The padding of best-fit is estimated by packing at most this many documents, to keep it quick.
 _MOST_DOCUMENTS_PACKED = 2000
 _MOST_ROWS_PACKED_OF_A_DOCUMENT = 16
@@ -75,22 +73,14 @@ class LengthDistribution:
     def row_fits(self, *, cut: bool) -> list[RowFit]:
         """Return how the documents would fit in rows of 512 tokens, of 1,024, and so on.
 
-        The list ends with the first length that holds every document, or at 131,072. If 512 holds
-        them all, the list starts lower, at the first power of two from 16 that holds the median
-        document. It is empty if there are no documents.
-
-        With `cut`, a longer document fills several rows, as in `pretrain`. Otherwise it is
-        rejected, as in `sft`, and takes no part in the padding.
+        The list ends with the first length that holds every document, or at 131,072. It is empty if
+        there are no documents. With `cut`, a longer document fills several rows, as in `pretrain`.
+        Otherwise it is rejected, as in `sft`, and takes no part in the padding.
         """
         if not self.documents:
             return []
-        shortest = _FIRST_ROW_LENGTH
-        if self._lengths[-1] <= _FIRST_ROW_LENGTH:
-            shortest = self.percentiles()[50]
         fits = []
         for seq_len in _USUAL_ROW_LENGTHS:
-            if seq_len < shortest:
-                continue
             fits.append(self._row_fit(seq_len, cut))
             if self._lengths[-1] <= seq_len:
                 break
