@@ -60,7 +60,7 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path, inputs, family):
         model.train(resized, inputs.dataset, tmp_path / "out", tune="full", callbacks=NO_STEP)
 
 
-@pytest.mark.parametrize("family", refused("PEFT cannot train single rows"))
+@pytest.mark.parametrize("family", refused("It normalizes its embeddings"))
 def test_rows_that_peft_would_get_wrong_are_refused(tmp_path, inputs, family):
     base = make_family(tmp_path / "base", family)
     resized = model.resize(base, inputs.tokenizer, tmp_path / "resized").output
