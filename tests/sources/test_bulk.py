@@ -83,20 +83,31 @@ def test_a_huge_line_is_not_read_in_bulk(both_ways, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("odd", [None, "", LISTING])
-@pytest.mark.parametrize(
-    "kind", ["parquet", "feather", "dictionary", "large_string", "string_view"]
-)
+@pytest.mark.parametrize("kind", ["parquet", "feather", "large_string", "string_view"])
 def test_tables_in_bulk(both_ways, tmp_path, monkeypatch, kind, odd):
     monkeypatch.setattr("tokenmill.sources.formats.arrow_rows._BULK_BYTES", 9000)
     texts = sentences(2000, 0, 5)
     texts[700] = odd
     column = pyarrow.array(texts, kind if "string" in kind else "string")
-    if kind == "dictionary":
-        column = column.dictionary_encode()
     is_feather = kind in ("feather", "string_view")
     write = pyarrow.feather.write_feather if is_feather else pyarrow.parquet.write_table
     write(pyarrow.table({"id": range(2000), "text": column}), tmp_path / "table")
     assert both_ways(tmp_path / "table") > 1000
+
+
+@pytest.mark.parametrize("value_type", ["string", "string_view"])
+def test_a_categorical_column_gives_the_same_documents(tiny, tmp_path, value_type):
+    """Polars stores a categorical column as a dictionary of string views."""
+    texts = sentences(200, 0, 5)
+    categorical = pyarrow.DictionaryArray.from_arrays(range(200), pyarrow.array(texts, value_type))
+    documents = []
+    for name, column in {"plain": texts, "categorical": categorical}.items():
+        pyarrow.feather.write_feather(pyarrow.table({"text": column}), tmp_path / f"{name}.arrow")
+        tokenmill.pretrain(tmp_path / f"{name}.arrow", tiny, tmp_path / name, val=0)
+        dataset = tokenmill.open_dataset(tmp_path / name)
+        documents.append([document.ids.tolist() for document in dataset.documents()])
+    assert len(documents[0]) == 200
+    assert documents[0] == documents[1]
 
 
 def test_a_row_of_broken_utf8_never_reaches_the_engine(both_ways, tmp_path, monkeypatch):

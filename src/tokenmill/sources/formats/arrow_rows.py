@@ -118,12 +118,10 @@ def slices_of(batch: Any, row_count: int) -> Iterator[Any]:
 def _utf8_values(array: Any) -> list[Any] | None:
     """Return each string of an Arrow `array` as UTF-8 bytes, with None for a null.
 
-    Return None instead if it is not an array of strings, or if one of them is not valid UTF-8.
+    Return None instead if it is not a plain array of strings, or if one of them is not valid UTF-8.
     """
     import pyarrow
 
-    if pyarrow.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
     binary_type = _BINARY_TYPE_OF.get(str(array.type))
     if binary_type is None:
         return None
