@@ -63,6 +63,21 @@ def test_verify_recognises_large_input_by_either_hash(
         tokenmill.verify(tmp_path / "out", retokenize=True)
 
 
+@pytest.mark.parametrize("is_same_file", [True, False])
+def test_a_later_stage_recognises_large_input_by_either_hash(
+    tiny, tmp_path, use_small_ranges, caplog, is_same_file
+):
+    source = write_texts(tmp_path / "in.jsonl", sentences(200))
+    tokenmill.pretrain(source, tiny, tmp_path / "old", workers=1)
+    tokenmill.mix({tmp_path / "old": 1}, tmp_path / "first")
+    use_small_ranges()
+    if not is_same_file:
+        write_texts(source, sentences(300, seed=1))
+    tokenmill.pretrain(source, tiny, tmp_path / "new", workers=1, limit=150)
+    tokenmill.mix({tmp_path / "new": 1}, tmp_path / "second", after=tmp_path / "first")
+    assert ("may repeat what was trained on" in caplog.text) == is_same_file
+
+
 def test_touching_a_large_file_is_no_change(tmp_path, use_small_ranges):
     use_small_ranges()
     path = tmp_path / "large"
@@ -85,12 +100,15 @@ def run_script(script, *arguments):
     return done.stdout
 
 
-def test_a_forked_call_is_repeated_in_the_driver_if_the_child_fails():
-    output = run_script("""
+@pytest.mark.parametrize("sigchld_handler", ["SIG_DFL", "SIG_IGN"])
+def test_a_forked_call_is_repeated_in_the_driver_if_the_child_fails(sigchld_handler):
+    output = run_script(f"""
         import os
+        import signal
         import psutil
         from tokenmill.runner.forked_call import call_in_fork
 
+        signal.signal(signal.SIGCHLD, signal.{sigchld_handler})
         driver = os.getpid()
         for action_in_child in (lambda: "child", lambda: 1 / 0, lambda: os._exit(1)):
             def function():

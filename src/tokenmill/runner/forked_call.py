@@ -4,14 +4,12 @@ A thread would not do, since loading a tokenizer holds the GIL. It would also ru
 workers.
 """
 
-import os
 import pickle
-import signal
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from tokenmill.runner.handles import can_fork, fork_worker
+from tokenmill.runner.handles import can_fork, fork_worker, kill_fork, wait_for_fork
 
 Result = TypeVar("Result")
 
@@ -37,8 +35,8 @@ def call_in_fork(function: Callable[[], Result], *, meanwhile: Callable[[], obje
                 result: Result = value
                 return result
     finally:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        kill_fork(pid)
+        wait_for_fork(pid)
         answers.close()
         with suppress(BrokenPipeError):
             requests.close()

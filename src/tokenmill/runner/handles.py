@@ -158,6 +158,20 @@ def fork_worker(body: Body) -> tuple[int, IO[bytes], IO[bytes]]:
     return pid, os.fdopen(requests_write, "wb"), os.fdopen(answers_read, "rb")
 
 
+def kill_fork(pid: int) -> None:
+    """Kill a child from `fork_worker`, without waiting for it."""
+    # If the user's program ignores SIGCHLD, a child that has ended is already gone.
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def wait_for_fork(pid: int) -> None:
+    """Wait until a killed child from `fork_worker` is gone."""
+    # If the user's program ignores SIGCHLD, the wait ends with this error.
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
 class ForkedWorker(_ProcessWorker):
     """A worker that is a fork of the driver, and so shares all that the driver has loaded."""
 
@@ -173,12 +187,12 @@ class ForkedWorker(_ProcessWorker):
 
     def stop(self) -> None:
         """Kill the process, without waiting for it."""
-        os.kill(self._pid, signal.SIGKILL)
+        kill_fork(self._pid)
         super().stop()
 
     def join(self) -> None:
         """Wait until the stopped process is gone."""
-        os.waitpid(self._pid, 0)
+        wait_for_fork(self._pid)
 
 
 class _StopThread(BaseException):

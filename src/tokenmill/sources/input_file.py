@@ -215,7 +215,7 @@ class InputFile(msgspec.Struct, frozen=True):
 
         Earlier releases hashed a file of any size in one piece. Raises as `versioned` does.
         """
-        in_ranges = recorded.version.startswith(_RANGES_VERSION_PREFIX)
+        in_ranges = is_checksum_of_ranges(recorded.version)
         return self._versioned(by_time=not recorded.is_hashed, in_ranges=in_ranges)
 
     def _versioned(self, *, by_time: bool, in_ranges: bool) -> "InputFile":
@@ -290,6 +290,11 @@ class FileList(NamedTuple):
         return cls("file", [ListedFile(os.path.basename(file.name), file)])
 
 
+def is_checksum_of_ranges(version: str) -> bool:
+    """Return True if a file's `version` comes from hashing it in ranges, and not in one piece."""
+    return version.startswith(_RANGES_VERSION_PREFIX)
+
+
 def _content_version(path: str, *, in_ranges: bool) -> str:
     """Hash the file at `path`, in one piece or in parallel ranges, and return that as a version."""
     if in_ranges:
@@ -300,7 +305,7 @@ def _content_version(path: str, *, in_ranges: bool) -> str:
 @lru_cache(1024)
 def _has_version(path: str, stamp: FileStamp, version: str) -> bool:
     """Return True if the file's content hashes to `version`. `stamp` only keys the cache."""
-    return _content_version(path, in_ranges=version.startswith(_RANGES_VERSION_PREFIX)) == version
+    return _content_version(path, in_ranges=is_checksum_of_ranges(version)) == version
 
 
 def require_unchanged(files: Iterable[InputFile]) -> None:

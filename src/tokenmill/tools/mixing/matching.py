@@ -5,6 +5,8 @@ of any new source. A source is recognised by the checksums of its shards, so it 
 renamed or repacked in between.
 """
 
+from os.path import basename
+
 import numpy as np
 
 from tokenmill.core.errors import TokenmillError
@@ -12,6 +14,7 @@ from tokenmill.core.hashing import value_checksum
 from tokenmill.core.progress import warn
 from tokenmill.dataset.manifest import SourceName
 from tokenmill.dataset.tables import Table, shard_file
+from tokenmill.sources.input_file import is_checksum_of_ranges
 from tokenmill.tools.derived import TakenOrigin, origins_of
 from tokenmill.tools.mixing.sources import MixSource
 
@@ -110,15 +113,21 @@ def _warn_of_shared_input(
     of each was built from the same version of an input file. In that case, if `earlier` was
     compacted, this raises `TokenmillError` instead.
     """
-    dropped_by_version = {
-        file.version: taken.source
-        for taken in dropped
-        for file in taken.origin.job.inputs
-        if file.version
-    }
+    dropped_by_version = {}
+    # Earlier releases hashed a large file in one piece, so only its name and size can be compared.
+    dropped_by_name_and_size = {}
+    for taken in dropped:
+        for file in taken.origin.job.inputs:
+            if file.version:
+                dropped_by_version[file.version] = taken.source
+            if not is_checksum_of_ranges(file.version):
+                dropped_by_name_and_size[basename(file.name), file.size] = taken.source
+
     for taken in new:
         for file in taken.origin.job.inputs:
             dropped_source = dropped_by_version.get(file.version)
+            if not dropped_source and is_checksum_of_ranges(file.version):
+                dropped_source = dropped_by_name_and_size.get((basename(file.name), file.size))
             if dropped_source and taken.source:
                 _require_not_compacted(earlier)
                 warn(
