@@ -387,6 +387,17 @@ def test_the_default_size_leaves_room_for_sources_in_epochs(here):
     assert summary.sources[1].unused_tokens == 0
 
 
+def test_a_small_default_stage_names_the_source_that_limits_it(here, caplog):
+    tokenmill.mix({"web": "0.95x"}, "main")
+    small = tokenmill.mix({"web": 1, "code": 1}, "small", after="main")
+    assert "because web had only" in caplog.text
+
+    caplog.clear()
+    large = tokenmill.mix({"web": 0.03, "code": 1}, "large", after="main")
+    assert "had only" not in caplog.text
+    assert large.splits["train"].tokens > 4 * small.splits["train"].tokens
+
+
 def test_a_source_that_is_used_up_is_repeated_only_on_request(here, caplog):
     with pytest.raises(TokenmillError, match=r"left web no unused tokens.*pass --tokens"):
         tokenmill.mix({"web": 1, "code": 1}, "next", after="web")

@@ -47,6 +47,7 @@ from tokenmill.tools.mixing.shares import (
     Amounts,
     Share,
     read_shares,
+    warn_if_one_source_limits_stage,
     warn_if_total_is_missed,
     warn_of_repeats,
     warn_of_shares,
@@ -193,6 +194,8 @@ def mix(
     warn_of_shares(summary.sources)
     if summary.stage:
         warn_of_repeats(summary.sources, summary.stage)
+        if mix_options.tokens is None:
+            warn_if_one_source_limits_stage(summary.sources)
     warn_if_total_is_missed(summary.splits["train"].tokens, mix_options.tokens)
     return summary
 

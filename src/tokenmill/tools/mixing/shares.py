@@ -19,6 +19,9 @@ from tokenmill.dataset.manifest import SourceShare, StageInfo
 _TOLERATED_MISS = 0.02
 _TOLERATED_MISS_OF_TOTAL = 0.01
 _MOST_EPOCHS = 4
+# A later stage of the default size gets a warning if it takes less than this share of the tokens
+# that its weighted sources had left.
+_SMALLEST_EXPECTED_USE = 0.25
 _EXPECTED_FORM = "DIR=WEIGHT, such as web=0.7, or DIR=EPOCHSx, such as books=2x"
 _HOW_TO_DIVIDE = (
     "To divide long documents, build their dataset again: give pretrain a --separator for plain "
@@ -180,6 +183,24 @@ def warn_of_repeats(sources: list[SourceShare], stage: StageInfo) -> None:
             f"{source.name} repeats {source.repeated_tokens:,} tokens, because the earlier stages "
             f"left it only {unused_before:,} unused. {advice}"
         )
+
+
+def warn_if_one_source_limits_stage(sources: list[SourceShare]) -> None:
+    """Warn if a later stage of the default size is small, because one source was nearly used up."""
+    weighted = [source for source in sources if source.weight]
+
+    def available_tokens(source: SourceShare) -> int:
+        return source.tokens + (source.unused_tokens or 0)
+
+    taken_tokens = sum(source.tokens for source in weighted)
+    if taken_tokens >= _SMALLEST_EXPECTED_USE * sum(map(available_tokens, weighted)):
+        return
+    limiting = min(weighted, key=lambda source: available_tokens(source) / source.weight)
+    warn(
+        f"The weighted sources give only {taken_tokens:,} tokens, because {limiting.name} had only "
+        f"{available_tokens(limiting):,} unused. For a larger stage, lower its weight, leave it "
+        "out, or pass --tokens to repeat it."
+    )
 
 
 def warn_if_total_is_missed(tokens: int, asked_tokens: int | None) -> None:
