@@ -102,6 +102,13 @@ def test_a_right_answer_passes(tools, answer):
 
 
 PASTED_ASM = f'#define JOIN(a, b) a##b\nJOIN(as, m)("nop");\n{RIGHT}'
+HARMLESS_PRAGMAS = """
+#pragma once
+#pragma GCC optimize("O2")
+#pragma warning(disable: 4996)
+#pragma STDC FP_CONTRACT OFF
+#pragma omp declare simd
+"""
 IN_A_SECTION = f'__attribute__((section(".text.odd"))) {RIGHT}'
 
 
@@ -122,6 +129,7 @@ IN_A_SECTION = f'__attribute__((section(".text.odd"))) {RIGHT}'
             ("uses assembly", "it has the attribute section"),
         ),
         slow_case(PASTED_ASM, PASTED_ASM, ("passed", "")),
+        (f"{HARMLESS_PRAGMAS}\n{RIGHT}", RIGHT, ("passed", "")),
         # This header has `asm` labels of its own.
         (f"#include <stdio.h>\n{RIGHT}", RIGHT, ("passed", "")),
     ],

@@ -22,11 +22,15 @@ _END_MARKER = "extern int tokenmill_answer_ends_here;"
 _ASSEMBLY_KEYWORDS = {"asm", "__asm", "__asm__"}
 # The comments that gcc and clang put before inline assembly, even that of a header's function.
 _COMPILERS_MARK = re.compile(r"^\s*#(?:APP| Start of file scope inline assembly)", re.MULTILINE)
-# A directive that survives preprocessing, other than a few harmless pragmas. `#ident` and some
-# pragmas pass text to the assembler, and others rename functions.
+# The pragmas that only tune the compiler, or that gcc and clang ignore.
+_HARMLESS_PRAGMA = (
+    r"pack|omp|STDC|unroll|nounroll|warning|message|region|endregion"
+    r"|(?:GCC|clang)[ \t]+(?:diagnostic|unroll|ivdep|loop|optimize|target|(?:push|pop)_options)"
+)
+# Any other directive that survives preprocessing. `#ident` and some pragmas pass text to the
+# assembler, and others rename functions.
 _REMAINING_DIRECTIVE = re.compile(
-    r"^[ \t]*(?:#|%:)(?![ \t]*pragma[ \t]+(?:pack|(?:GCC|clang)[ \t]+(?:diagnostic|unroll))\b).*",
-    re.MULTILINE,
+    rf"^[ \t]*(?:#|%:)(?![ \t]*pragma[ \t]+(?:{_HARMLESS_PRAGMA})\b).*", re.MULTILINE
 )
 # `__attribute__((...))` or `[[...]]`, with all that is nested in it.
 _ATTRIBUTE_LIST = regex.compile(
