@@ -71,7 +71,7 @@ class TrainingRun:
         extra_files = [HISTORY_FILE, _PLOT_FILE, *tokenizer.files]
         self.out: Output = saving.model_output(output, overwrite=overwrite, extra_files=extra_files)
         # An edited model card or a lost plot is not worth training again.
-        self.out.incidental = (saving.MODEL_CARD, _PLOT_FILE)
+        self.out.incidental = (saving.MODEL_CARD, saving.ORIGINAL_CARD, _PLOT_FILE)
         # Checkpoints fit only the job that made them.
         self.out.shares_work = False
         self._job = job

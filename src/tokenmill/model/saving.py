@@ -14,6 +14,8 @@ from tokenmill.tokenizer.files.names import DEFINING_FILES, GENERATION_FILE
 from tokenmill.vocab.serving import Serving, where_it_runs
 
 MODEL_CARD = "README.md"
+# The base's card is kept, because its text may have terms of use that its metadata lacks.
+ORIGINAL_CARD = "ORIGINAL_MODEL_CARD.md"
 # The files that a loader would read as part of any model in the same folder.
 _MODEL_FILES = (
     loading.ADAPTER_CONFIG,
@@ -34,7 +36,7 @@ def model_output(path: str | Path, *, overwrite: bool, extra_files: Sequence[str
     Opening it is refused if a file of the user's has the name of a model's file, or of one of the
     `extra_files` that the command also writes.
     """
-    return Output(path, overwrite=overwrite, reserved=[*_MODEL_FILES, *extra_files])
+    return Output(path, overwrite=overwrite, reserved=[*_MODEL_FILES, ORIGINAL_CARD, *extra_files])
 
 
 def save_model(network: Any, tokenizer: Tokenizer, folder: Path, state_dict: Any = None) -> None:
