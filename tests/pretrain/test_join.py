@@ -393,6 +393,8 @@ def test_a_huge_repository_is_never_in_memory(tiny, tmp_path, monkeypatch, fast_
 
     monkeypatch.setattr("tokenmill.build.joining.join.join_repositories", measured_join)
     monkeypatch.setattr("tokenmill.dataset.tables.read_chunks.__defaults__", (64,))
+    monkeypatch.setattr("tokenmill.dataset.tables.CHUNK", 64)
+    monkeypatch.setattr("tokenmill.build.stored_documents.CHUNK", 64)
     summary = tokenmill.pretrain(source, tiny, tmp_path / "out", join_by="repo", val=0, workers=1)
     assert summary.splits["train"].documents == 1
     assert peaks[0] < (tmp_path / "out/shards/00000.ids").stat().st_size / 4
