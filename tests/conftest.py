@@ -1,6 +1,7 @@
 """Fixtures for all tests: tokenizers, real data, a private cache and a private Ray cluster."""
 
 import functools
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -21,6 +22,12 @@ def own_cache(tmp_path_factory):
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """Undo the log level of any command line that an earlier test ran in this process."""
+    logging.getLogger("tokenmill").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
