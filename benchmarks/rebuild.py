@@ -22,7 +22,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="JSON Lines, to be dealt out over 21 files")
     parser.add_argument("tokenizer")
-    parser.add_argument("--engine", default="reference")
+    parser.add_argument("--engine", default="auto")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "in")
