@@ -58,7 +58,7 @@ class DocumentChunk(NamedTuple):
 
 
 class _UnreadChunk(NamedTuple):
-    """Where a chunk is: in the table at `path`, from the entry with the index `first` on."""
+    """The location of a chunk of a shard's table: its file, and the index of its first entry."""
 
     shard: int
     path: Path

@@ -162,7 +162,7 @@ def files_of_documents(files: Table, first: int, end: int) -> Table:
 
 
 def group_by_shard(spans: Table) -> Iterator[tuple[int, NDArray[np.intp]]]:
-    """Yield the number of each shard that some of `spans` lie in, with their indices in `spans`.
+    """Group `spans` by shard, and yield each shard's number with the indices of its spans.
 
     `spans` is an array of `SPAN` entries. The shards, and the indices for each, are sorted.
     """

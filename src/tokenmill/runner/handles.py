@@ -80,7 +80,7 @@ class _ProcessWorker(ABC):
 
     @abstractmethod
     def join(self) -> None:
-        """Wait until the stopped process is gone."""
+        """Wait for the worker's process to exit, after `stop` has killed it."""
 
 
 class SpawnedWorker(_ProcessWorker):
@@ -119,7 +119,7 @@ class SpawnedWorker(_ProcessWorker):
         super().stop()
 
     def join(self) -> None:
-        """Wait until the stopped process is gone."""
+        """Wait for the worker's process to exit, after `stop` has killed it."""
         self._process.wait()
 
 
@@ -191,7 +191,7 @@ class ForkedWorker(_ProcessWorker):
         super().stop()
 
     def join(self) -> None:
-        """Wait until the stopped process is gone."""
+        """Wait for the worker's process to exit, after `stop` has killed it."""
         wait_for_fork(self._pid)
 
 

@@ -166,7 +166,7 @@ class Output:
         self.earlier = self._read_ledger()
         self.finished = None
         if job and self.earlier and self.earlier.job and not job.differences(self.earlier.job):
-            self._damage = self._first_damage(self.earlier) or self._work_to_retry(self.earlier)
+            self._damage = self._find_damage(self.earlier) or self._work_to_retry(self.earlier)
             if self._damage is None:
                 self.finished = self.earlier
 
@@ -272,7 +272,7 @@ class Output:
         listed = self.earlier.files if self.earlier else {}
         return ExistingFiles(self.root, listed, self._is_repairable)
 
-    def _first_damage(self, ledger: Ledger) -> str | None:
+    def _find_damage(self, ledger: Ledger) -> str | None:
         """Return a message about one of the ledger's files that is missing or changed.
 
         The result is None if all are intact. Each is read and hashed, except for those in

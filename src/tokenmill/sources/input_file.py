@@ -219,7 +219,10 @@ class InputFile(msgspec.Struct, frozen=True):
         return self._versioned(by_time=not recorded.is_hashed, in_ranges=in_ranges)
 
     def _versioned(self, *, by_time: bool, in_ranges: bool) -> "InputFile":
-        """Do as `versioned` does. `in_ranges` chooses `checksum_of_ranges` for the hash."""
+        """Return this file with its checksum as `version`, or its modification time if `by_time`.
+
+        With `in_ranges`, the checksum is `checksum_of_ranges`. Raises as `versioned` does.
+        """
         if self.stamp is None or (self.copy and self.version):
             return self
         if by_time:

@@ -159,7 +159,7 @@ class Splitter:
         return self._tokenizer.encode_batch(texts, parse_special=self._parse_special)
 
     def _count(self, text: str) -> Search[int]:
-        """Return the number of tokens in `text`, which is at least `_count_if_parsed(text)`."""
+        """Count the tokens in `text`, with or without parsing special tokens, whichever is more."""
         ids = yield text
         return max(len(ids), self._count_if_parsed(text))
 
@@ -176,7 +176,7 @@ class Splitter:
     def _spans_or_error(
         self, text: str, all_ids: NDArray[np.uint32] | None
     ) -> Search[list[Span] | LimitTooSmallError]:
-        """Return the result of `_spans`, or its error, so that the other texts' searches go on."""
+        """Return the pieces of `text`, or else the error, so that it stops no other text."""
         try:
             return (yield from self._spans(text, all_ids))
         except LimitTooSmallError as error:
@@ -262,7 +262,7 @@ class Splitter:
     def _count_prefix(
         self, text: str, window: _Window, token_ends: TokenEnds, end: int
     ) -> Search[int]:
-        """Return `_count(text[window.start : end])`, encoding as little of that as is exact.
+        """Count the tokens in `text[window.start : end]`, reusing the window's ids where possible.
 
         `token_ends` are those of the window's ids, and `end` must lie within the window. With most
         byte-level tokenizers, a cut cannot change the tokens before the last word end in front of

@@ -223,7 +223,7 @@ def _add_documents(
     tokenizer: Tokenizer,
     encoder: Encoder[Any],
 ) -> None:
-    """Add the weighted lengths, trained tokens and text bytes of `documents` to `sums`.
+    """Add sampled `documents` to the totals in `sums`, each scaled by its sampling weight.
 
     `documents` are a batch that `encoder` gave for the drawn records, and their lengths are also
     added to `tokens_by_record`. That and `weights` are keyed by each drawn record's `id()`.

@@ -1,11 +1,11 @@
-"""Run many searches that each need to encode text, and give the tokenizer their texts in batches.
+"""Batch the tokenizer calls that `split` makes while it looks for the cuts in many documents.
 
 A call to a tokenizer has a fixed cost, about that of encoding a few thousand characters. Finding a
 text's pieces takes several calls for each piece, and each depends on the one before. But different
 texts are independent, so their searches can share calls.
 
-A search is written as a generator. Where it would call the tokenizer, it yields the text, and is
-sent that text's ids:
+The search for one text's cuts is a generator. Where it would call the tokenizer, it yields the
+text to encode, and is sent that text's ids:
 
     def count_tokens(text: str) -> Search[int]:
         ids = yield text

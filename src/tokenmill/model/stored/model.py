@@ -111,7 +111,7 @@ class StoredModel:
         return {name: self.files.read(name) for name in group.stored_names}
 
     def unloaded_tensors(self) -> dict[str, StoredTensor]:
-        """Return the stored tensors that give none of the network's, by their stored names."""
+        """Return the checkpoint's tensors that transformers does not load, by their names."""
         groups = set(self.layout.groups.values())
         loaded = {name for group in groups for name in group.stored_names}
         return {name: each for name, each in self.files.tensors.items() if name not in loaded}

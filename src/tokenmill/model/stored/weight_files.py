@@ -132,7 +132,7 @@ class WeightFiles:
         value_of: Callable[[str], Any],
         omitted: Collection[str] = (),
     ) -> None:
-        """Write the tensors as safetensors, in the same shards.
+        """Copy the checkpoint to `folder` as safetensors, replacing or omitting some tensors.
 
         An index is written too if there are several shards.
 

@@ -80,7 +80,7 @@ def _is_json_lines(stream: InputStream) -> bool:
 
 @lru_cache(1)  # a worker asks again for each part of a large file
 def _head_is_json_lines(head_bytes: bytes, suffix: str) -> bool:
-    """Return what `_is_json_lines` does, given a file's first bytes and its suffix."""
+    """Return True if a file with these first bytes and this suffix is read as JSON Lines."""
     head = head_bytes.decode("utf-8", "replace").lstrip()
     first_line, _, rest = head.partition("\n")
     if first_line.startswith("["):

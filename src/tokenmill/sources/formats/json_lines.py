@@ -193,7 +193,7 @@ def _attribute_name(key_index: int) -> str:
 
 
 def _json_type(depth: int) -> Any:
-    """Return the type of any JSON value whose lists and objects are at most `depth` levels deep."""
+    """Return a msgspec type that accepts any JSON value nested at most `depth` levels deep."""
     scalar: Any = str | int | float | bool | None
     if depth == 0:
         return scalar

@@ -86,7 +86,7 @@ class CharacterSet:
         self._classified = None
 
     def classified(self) -> ClassifiedCharacters:
-        """Return all the characters that are known to be in this set, or not to be."""
+        """Return the characters that have been tested so far, as members and non-members."""
         if self._classified is None:
             self._classified = ClassifiedCharacters(
                 members=_as_text(np.flatnonzero(self._states == _MEMBER)),
@@ -95,9 +95,9 @@ class CharacterSet:
         return self._classified
 
     def add_classified(self, classified: ClassifiedCharacters) -> None:
-        """Adopt what an equivalent set has decided, so that `select_members` is not asked again.
+        """Record members and non-members that another process has tested, to skip their tests.
 
-        No character is ever removed from this set.
+        That process must have used the same `select_members`. No member is ever removed.
         """
         if classified == self._classified:
             return

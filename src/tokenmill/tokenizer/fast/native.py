@@ -185,7 +185,10 @@ class Gigatoken:
         self._encoded_bytes += texts.size
 
     def _memory_used(self) -> int:
-        """Return the process's size, or where that is unknown, that of the text since the load."""
+        """Return the process's resident memory in bytes.
+
+        Where that cannot be measured, the bytes encoded since the engine loaded stand in for it.
+        """
         return resident_bytes() or self._encoded_bytes
 
 

@@ -152,7 +152,7 @@ def consolidate_folder(files: Mapping[str, bytes], name: str) -> ConsolidatedFol
 
 
 def _consolidate_for_cache(files: Mapping[str, bytes], name: str) -> ConsolidatedFolder:
-    """Return the result of `consolidate_folder`, but with `b""` for each file that is unchanged.
+    """Consolidate a tokenizer's files, and give `b""` as the content of each unchanged one.
 
     Usually the large tokenizer.json is one of those, and the cache then needs no copy of it.
     """

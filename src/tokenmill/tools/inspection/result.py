@@ -28,7 +28,7 @@ class ShownToken(msgspec.Struct):
 
 
 class TextLines(msgspec.Struct):
-    """The lines from `first` to `last` that a piece has text of. They count from 1.
+    """The range of lines, counted from 1, that a piece of a row takes its text from.
 
     `within` is `file` for the lines of a source file or a plain text file, and `record` for those
     of one record's text, such as a field of a JSON record.

@@ -1,4 +1,4 @@
-"""Find which lines of its record's text a piece of a row has, from the stored tokens alone.
+"""Trace each piece of a row to its lines in the input text, using only the stored tokens.
 
 A dataset stores only the line on which each record starts. The rest comes from counting line ends:
 

@@ -110,8 +110,8 @@ def _warn_of_shared_input(
 
     An origin is one build's group of shards. `new` are those that the `earlier` stage does not
     have, and `dropped` are those of that stage that no source matches. The warning is given if one
-    of each was built from the same version of an input file. In that case, if `earlier` was
-    compacted, this raises `TokenmillError` instead.
+    of each was built from the same input file. In that case, if `earlier` was compacted, this
+    raises `TokenmillError` instead.
     """
     dropped_by_version = {}
     # Earlier releases hashed a large file in one piece, so only its name and size can be compared.

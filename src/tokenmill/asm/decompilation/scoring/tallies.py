@@ -1,4 +1,4 @@
-"""Group and count verdicts, for the summary of a benchmark or of a corpus."""
+"""Group and count the results of scored answers, for the summary of `decompile score`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,10 @@ Verdict = TypeVar("Verdict", ExecutionVerdict, RecompilationVerdict)
 
 
 def by_level(verdicts: Mapping[TaskKey, Verdict]) -> dict[str, dict[TaskKey, Verdict]]:
-    """Divide the tasks' verdicts by optimization level, which ends each key. Levels are sorted."""
+    """Group the tasks' verdicts by optimization level, such as `O2`, with the levels sorted.
+
+    A task's level is the last item of its key.
+    """
     levels: dict[str, dict[TaskKey, Verdict]] = {}
     for key, verdict in verdicts.items():
         levels.setdefault(key[-1], {})[key] = verdict
