@@ -124,17 +124,18 @@ class TokenByteTable:
 
         Counting takes half a second for a large vocabulary, so the result is cached on disk.
         """
-        entry = self._cache.entry("character-counts") if self._cache else None
-        cached = entry.read(bytes) if entry else None
-        if cached:
-            return np.frombuffer(cached, "<i4")
+        if self._cache:
+            counts = self._cache.get("character-counts", kind=bytes, compute=self._count_characters)
+        else:
+            counts = self._count_characters()
+        return np.frombuffer(counts, "<i4")
 
+    def _count_characters(self) -> bytes:
+        """Return how many characters start in each token, by id, as little-endian int32 bytes."""
         counts = np.empty(len(self._bytes), "<i4")
         for token_id in range(len(counts)):
             first_bytes = self._id_to_bytes(token_id).translate(None, _UTF8_CONTINUATION_BYTES)
             counts[token_id] = len(first_bytes)
         if self._unk_id is not None:
             counts[self._unk_id] = 1
-        if entry:
-            entry.write(counts.tobytes())
-        return counts
+        return counts.tobytes()
