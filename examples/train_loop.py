@@ -197,10 +197,8 @@ def log(**fields):
         print(json.dumps(fields), flush=True)
 
 
-def main():
+def train(options, device):
     """Train through the stages, from the newest checkpoint on."""
-    options = parse_arguments()
-    device = start_process_group()
     loaders = [open_loader(folder, "train", options) for folder, _ in options.stages]
     stage_steps = [
         count_steps(folder, steps, len(loader.dataset), options.batch_size)
@@ -229,6 +227,15 @@ def main():
                 folder = options.output / f"stage-{stage:02}-step-{steps_done:07}"
                 save_checkpoint(folder, stage, model, optimizer, loader)
         log(stage=stage, validation=validate(model, validation_loader, device))
+
+
+def main():
+    """Join the process group, train, and leave the group."""
+    options = parse_arguments()
+    device = start_process_group()
+    # The DDP wrapper must be freed before the group, so it is local to `train`. If it is the last
+    # to hold a gloo group, it keeps the GIL while it waits for gloo's threads, which can deadlock.
+    train(options, device)
     dist.destroy_process_group()
 
 

@@ -7,6 +7,7 @@ import runpy
 import string
 import subprocess
 import sys
+import weakref
 from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -137,6 +138,38 @@ def test_mix_continues_from_a_checkpoint(stages, unbroken, tmp_path):
     web = stages[0].with_name("web")
     tokenmill.mix({web: 1}, tmp_path / "rest", after=stages[0], state=state)
     assert tokenmill.open_dataset(tmp_path / "rest").manifest.stage.position == 5 * BATCH_SIZE
+
+
+def test_the_ddp_wrapper_is_freed_before_the_process_group(stages, tmp_path, monkeypatch):
+    """The other order deadlocks at exit, but only when gloo's threads are short of CPU time."""
+    dist = torch.distributed
+    init_process_group = dist.init_process_group
+    destroy_process_group = dist.destroy_process_group
+    wrappers = []
+    alive_at_destroy = []
+
+    class RecordedWrapper(torch.nn.parallel.DistributedDataParallel):
+        def __init__(self, model):
+            super().__init__(model)
+            wrappers.append(weakref.ref(self))
+
+    def init_with_one_rank(backend):
+        init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def record_and_destroy():
+        alive_at_destroy.extend(wrapper() is not None for wrapper in wrappers)
+        destroy_process_group()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", RecordedWrapper)
+    monkeypatch.setattr(dist, "init_process_group", init_with_one_rank)
+    monkeypatch.setattr(dist, "destroy_process_group", record_and_destroy)
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), f"{stages[0]}=2", "-o", str(tmp_path)])
+
+    runpy.run_path(str(SCRIPT), run_name="__main__")
+
+    assert alive_at_destroy == [False]
 
 
 def test_no_step_or_row_is_lost_silently(monkeypatch, capsys):
