@@ -83,7 +83,7 @@ CASES = [
     Case(LABELLED.format("lib.a"), r"archive\), or (--listing raw)", "{0}", answers_one("raw")),
     Case(
         RUN.format("labelled-model a.o --listing raw"),
-        r"Leave out (--listing) to give it its own",
+        r"Leave out (--listing) to use the form that it was trained on",
         "without {0}",
         answers_one("labelled"),
     ),

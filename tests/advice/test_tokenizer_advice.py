@@ -164,7 +164,7 @@ CASES = [
     Case(
         "tokenizer extend tok numbers.jsonl -o out --new-tokens 1 --no-check-transformers "
         r"--keep-pattern '(?<=id=)\d+' --val 0.5 --seed 2",
-        r"covers some of what was to be kept.*or (--keep-digits)",
+        r"overlaps text that .* should keep unchanged.*or use (--keep-digits)",
         "{0}",
         lambda summary: len(load(summary).encode("77")) == 2 and is_extended(summary),
     ),
@@ -191,7 +191,7 @@ CASES = [
     ),
     Case(
         "tokenizer convert tok -o out --pattern gpt2",
-        r"(--pattern) is for ranks and merges.*Leave it out",
+        r"(--pattern) is only for a rank file, or a vocabulary with merges.*Leave it out",
         "without {0}",
         has_size(330),
     ),

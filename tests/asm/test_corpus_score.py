@@ -207,7 +207,7 @@ def test_an_answer_reads_no_file_that_the_source_does_not(corpus, tmp_path):
         ({"span": None}, "Run `asm build` again"),
         ({"source_file": "b.c"}, "There is no .*b.c"),
         ({"compiler": "touch"}, "name it with --compiler"),
-        ({"opt": "wrapper"}, "has the level"),
+        ({"opt": "wrapper"}, "has the optimization level"),
         slow_case({"flags": []}, "even unchanged.*LIMIT"),
     ],
 )

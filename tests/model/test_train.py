@@ -165,7 +165,7 @@ def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, dataset, make
 def test_a_model_that_mixes_documents_is_warned_of(tmp_path, dataset, caplog, family, warns):
     base = make_model(tmp_path / "base", family=family)
     model.train(base, dataset, tmp_path / "out", tune="full", steps=1, val_rows=0)
-    assert ("see those before it" in caplog.text) == warns
+    assert ("attend to those before it" in caplog.text) == warns
 
 
 def test_overwrite_does_not_resume_another_runs_checkpoint(tmp_path, base, dataset):
@@ -195,7 +195,7 @@ def test_a_run_that_diverges_stops_without_a_result(tmp_path, base, dataset):
         ({"rows": 200}, {}, "200 embedding rows for 256 tokens"),
         ({}, {"tune": "rows"}, "this model has none"),
         ({}, {"batch_size": 0}, "--batch-size must be at least 1"),
-        ({}, {"rows_learning_rate": 1e-2}, "on a model with new tokens"),
+        ({}, {"rows_learning_rate": 1e-2}, "also trains the embeddings of new tokens"),
         ({}, {"trainer_option": {"max_steps": 3}}, "use --steps"),
         ({}, {"trainer_option": {"max_grad_nrom": 3}}, "Did you mean max_grad_norm"),
         ({}, {"trainer_option": {"optim": "best"}}, "refuses a --trainer-option: best"),

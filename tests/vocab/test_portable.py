@@ -249,7 +249,7 @@ def test_a_token_that_fits_a_held_out_constant_is_warned_of(files, tmp_path, cap
         options = {"keep_pattern": r"(?<=id=)\w+", "val": 0.5, "seed": seed, "new_tokens": 1}
         extend(files / "bpe", corpus, tmp_path / str(seed), **options)
         covered = any(each["token"] == "zq" for each in listed(tmp_path / str(seed)))
-        assert ("covers some of what was to be kept" in caplog.text) == covered
+        assert ("--keep-constants should keep unchanged" in caplog.text) == covered
         warned.add(covered)
     assert warned == {True, False}
 

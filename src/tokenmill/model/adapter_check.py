@@ -74,9 +74,9 @@ def _require_token_rows_change_nothing_else(network: Any) -> None:
             actual = TrainableTokensLayer.forward(layer, sample).float()
         if (actual - expected).norm() > _LARGEST_ROUNDING_ERROR * expected.norm():
             raise TokenmillError(
-                f"PEFT cannot train single rows of a {network.config.model_type} model's "
-                f"{type(module).__name__}, because it skips part of that layer. "
-                "Use --tune embeddings."
+                f"PEFT cannot train individual embedding rows of a {network.config.model_type} "
+                f"model's {type(module).__name__}, because it skips part of that layer. Use --tune "
+                "embeddings."
             )
 
 
@@ -92,8 +92,8 @@ def _require_tied_head_follows_rows(network: Any) -> None:
         return
     if head.weight is input_rows.get_base_layer().weight:
         raise TokenmillError(
-            f"PEFT cannot train single rows of a {network.config.model_type} model, because it "
-            "does not see that the head is tied to the embeddings. Use --tune full."
+            f"PEFT cannot train individual embedding rows of a {network.config.model_type} model, "
+            "because it does not see that the head is tied to the embeddings. Use --tune full."
         )
 
 

@@ -79,9 +79,9 @@ class Distilled(msgspec.Struct):
             resumed = f", resuming from step {self.resumed_from_step:,}"
         lines = [
             f"Wrote {self.output}: a whole model, whose {self.new_rows:,} new tokens are {use}.",
-            f"Distilled from {self.records.kept:,} records ({self.records.rejected:,} rejected), "
-            f"which hold {self.new_rows - self.unseen_rows:,} of them, "
-            f"to step {self.steps:,} in {self.seconds:,.0f} s{resumed}.",
+            f"Distilled from {self.records.kept:,} records ({self.records.rejected:,} rejected) to "
+            f"step {self.steps:,} in {self.seconds:,.0f} s{resumed}. The training text contains "
+            f"{self.new_rows - self.unseen_rows:,} of the new tokens.",
             *guess_lines(self.guesses),
         ]
         if self.val_loss is not None:
@@ -319,7 +319,7 @@ def _check_coverage(seen: int, total: int) -> None:
 
     `total` is the number of new tokens, and `seen` is how many of them occur in the text.
     """
-    advice = "Give --on text like that from which they were learnt"
+    advice = "Give --on text like the corpus from which the new tokens were learnt"
     if not seen:
         raise TokenmillError(f"The text has none of the model's {total:,} new tokens. {advice}.")
     if seen < total / 2:

@@ -82,8 +82,8 @@ def text_sequences(
             sequences.append(EvalSequence(np.array(window, np.int64), is_scored))
     if changed_texts:
         warn(
-            f"The tokenizer changes the text of {changed_texts:,} documents, which may flatter "
-            "the model."
+            f"The tokenizer changes the text of {changed_texts:,} documents when it encodes and "
+            "decodes them, so the scores may look better than they are."
         )
     byte_count = sum(len(text.encode()) for text in texts)
     return EvalSet(sequences, documents=len(texts), bytes=byte_count)

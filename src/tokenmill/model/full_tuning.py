@@ -39,8 +39,8 @@ def save_fully_tuned(
         stored.assign(gathered_weights or network.state_dict())
     except TokenmillError as error:
         warn(
-            "The trained model is saved without any other tensors and files that its base had. "
-            f"{error}"
+            "Only the trained model is saved. Any extra tensors and files of the base model are "
+            f"not copied. {error}"
         )
         _save_alone(network, gathered_weights, tokenizer, metadata, folder)
         return

@@ -72,9 +72,9 @@ def choose_layout(network: Any, *, packed: bool, can_run: bool) -> Layout:
     if not packed:
         return Layout.ROWS
     warn(
-        f"In a {network.config.model_type} model, each document of a row could see those before "
-        "it, so each is run in a row of its own. To avoid that work, build the dataset with "
-        "--pack none."
+        f"In a {network.config.model_type} model, a packed document could attend to those before "
+        "it in its row, so each document is run in a row of its own. To avoid that extra work, "
+        "build the dataset with --pack none."
     )
     return Layout.UNPACKED
 

@@ -26,9 +26,9 @@ def require_padding_row_kept(
     is_trained = embeddings.is_tied(network) if trains_all_rows else padding_id in row_ids
     if is_trained and _loading_zeroes_padding_row(network):
         raise TokenmillError(
-            f"This run would train the row of the padding token (id {padding_id}), which "
-            f"transformers erases whenever it loads a {network.config.model_type} model. "
-            "Set pad_token_id to null in the model's config.json."
+            f"This run would train the embedding of the padding token (id {padding_id}), which "
+            f"transformers erases whenever it loads a {network.config.model_type} model. Set "
+            "pad_token_id to null in the model's config.json."
         )
 
 

@@ -149,7 +149,8 @@ def _checkpoint_if_tight(network: Any, arguments: Any, seq_len: int, layout: "La
     available = memory.device_bytes(network.device)
     if memory.is_tight(needed, available):
         log.info(
-            "A step would take %.0f of %.0f GiB, so gradient checkpointing is on.",
+            "A training step would need %.0f GiB of the %.0f GiB available, so gradient "
+            "checkpointing is on.",
             needed / _GIB,
             available / _GIB,
         )

@@ -57,9 +57,9 @@ def choose_read_only_tokens(
         return candidates if candidates_occur else previous
     if answers_with_candidate < answers / _STRAY_ANSWER_RARITY:
         warn(
-            f"Only {answers_with_candidate:,} of {answers:,} answers hold a new token, and for "
-            "their sake the model may write any. To make the new tokens read-only, leave those "
-            "samples out."
+            f"Only {answers_with_candidate:,} of {answers:,} answers contain a new token, but "
+            "because of them the model may generate any new token. To make the new tokens "
+            "read-only (never generated), leave those samples out."
         )
     return []
 

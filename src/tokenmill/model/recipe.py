@@ -71,7 +71,9 @@ def trainer_options_in_job(trainer_options: Mapping[str, Any]) -> dict[str, Any]
         if flag := _FLAG_FOR_ARGUMENT.get(name):
             raise TokenmillError(f"In place of --trainer-option {name}, use {flag}.")
         if name in _FIXED_ARGUMENTS:
-            raise TokenmillError(f"The loss depends on {name} as it is. Leave that option out.")
+            raise TokenmillError(
+                f"tokenmill's loss depends on its own setting of {name}. Leave that option out."
+            )
         if name not in known and not is_checkpointing_option(name):
             advice = "See its documentation for the names."
             if similar := difflib.get_close_matches(name, known, n=1):

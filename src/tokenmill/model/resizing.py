@@ -35,7 +35,7 @@ class Resized(msgspec.Struct):
         """Return the summary as the command line prints it."""
         return (
             f"Wrote {self.output}: {self.new_tokens:,} new tokens, {self.rows_before:,} -> "
-            f"{self.rows_after:,} rows, head {'tied' if self.tied else 'untied'}."
+            f"{self.rows_after:,} embedding rows, head {'tied' if self.tied else 'untied'}."
         )
 
 

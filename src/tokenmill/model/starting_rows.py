@@ -70,7 +70,7 @@ def _initialize_stop_tokens(
         matrix[token] = matrix[end_of_text]
         if is_first_process():
             log.info(
-                "The stop token %s starts from the row of %s.",
+                "The output embedding of the stop token %s is initialized from that of %s.",
                 tokenizer.id_to_token(token),
                 tokenizer.id_to_token(end_of_text),
             )

@@ -168,7 +168,8 @@ class Student(nn.Module):  # type: ignore[misc]
                 family = self._teacher.network.config.model_type
                 raise TokenmillError(
                     f"The head of a {family} model does not read one hidden state for each token, "
-                    "so its rows cannot be distilled. Use tokenmill model train --tune rows."
+                    "so its output embeddings cannot be distilled. Use tokenmill model train "
+                    "--tune rows."
                 )
             hidden = last_states[:, :-1][has_next].float()
             base_logits = self._loss.postprocess_logits(self._logits(rows, hidden)).float()

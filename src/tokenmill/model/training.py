@@ -76,21 +76,21 @@ class Trained(msgspec.Struct):
             details += f", resuming from step {self.resumed_from_step:,}"
         lines = [
             f"Wrote {self.output}: {kind}, with its loss in loss.svg.",
-            f"Trained {self.trained_parameters:,} parameters ({self.new_rows:,} new rows) "
-            f"to step {self.steps:,} in {self.seconds:,.0f} s{details}.",
+            f"Trained {self.trained_parameters:,} parameters ({self.new_rows:,} new embeddings) to "
+            f"step {self.steps:,} in {self.seconds:,.0f} s{details}.",
             f"Mean training loss over the last tenth of the run: {self.train_loss:.4f}",
         ]
         if self.val_loss is not None:
             lines.append(f"Validation loss: {self.val_loss_before:.4f} -> {self.val_loss:.4f}")
         if self.untrained_tokens:
             lines.append(
-                f"Trained the rows of {len(self.untrained_tokens):,} token(s) that the base model "
-                f"had never learnt: {first_tokens(self.untrained_tokens, _TOKENS_SHOWN)}"
+                f"Trained the embeddings of {len(self.untrained_tokens):,} token(s) that the base "
+                f"model had never learnt: {first_tokens(self.untrained_tokens, _TOKENS_SHOWN)}"
             )
         if self.read_only_tokens:
             lines.append(
-                f"No answer holds a new token, so {self.read_only_tokens:,} are read-only: "
-                "the model will not write them."
+                f"No answer in the dataset contains a new token, so {self.read_only_tokens:,} new "
+                "tokens are read-only: the model will not generate them."
             )
         return "\n".join(lines)
 
@@ -350,8 +350,8 @@ def _load_trainable(
     row_ids = [*untrained_ids, *new_ids]
     if options.rows_learning_rate is not None and (options.tune != "lora" or not row_ids):
         raise TokenmillError(
-            "--rows-learning-rate is for --tune lora on a model with new tokens. "
-            "Use --learning-rate alone."
+            "--rows-learning-rate is for --tune lora when it also trains the embeddings of new "
+            "tokens, or of tokens that the base model never learnt. Use --learning-rate alone."
         )
     trains_all_rows = options.tune in ("embeddings", "full")
     require_padding_row_kept(network, row_ids, trains_all_rows=trains_all_rows)

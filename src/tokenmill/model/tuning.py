@@ -141,9 +141,9 @@ def _peft_config(
     if tune == "rows":
         if not new_ids:
             raise TokenmillError(
-                "--tune rows trains the rows of new tokens, and this model has none. "
-                "Run tokenmill model resize first and build the dataset with its tokenizer, "
-                "or use --tune lora."
+                "--tune rows trains the embeddings of new tokens, and this model has none. Run "
+                "tokenmill model resize first and build the dataset with its tokenizer, or use "
+                "--tune lora."
             )
         return TrainableTokensConfig(target_modules=matrix_names, token_indices=list(new_ids))
 

@@ -44,13 +44,15 @@ def prepare_untrained_tokens(
     if resumed_with is None:
         initialize_rows(network, tokenizer, found)
         if found and is_first_process():
-            log.info("Also training the rows of untrained tokens: %s", _shown(found, tokenizer))
+            log.info(
+                "Also training the embeddings of untrained tokens: %s", _shown(found, tokenizer)
+            )
         return found
     if frozen := sorted(set(found) - set(resumed_with)):
         warn(
-            "This run began without training the rows of tokens that the base model never learnt "
-            f"({_shown(frozen, tokenizer)}), and resumes in the same way, so the model may not "
-            "learn to write them. To train them, start again with another --output."
+            "This run began without training the embeddings of tokens that the base model never "
+            f"learnt ({_shown(frozen, tokenizer)}), and resumes in the same way, so the model may "
+            "not learn to write them. To train them, start again with another --output."
         )
     return resumed_with
 

@@ -98,8 +98,8 @@ class ConvertSummary(msgspec.Struct):
         lines = [
             f"Wrote {self.output}: a tokenizer of {self.vocab_size:,} tokens.",
             f"Special tokens: {special_tokens or 'none'}",
-            f"Before a text: {self.bos or 'nothing'}. After a document: "
-            f"{self.eos or 'nothing is named'}.",
+            f"Added before each text: {self.bos or 'nothing'}. End-of-document token: "
+            f"{self.eos or 'none is named'}.",
         ]
         if self.serving:
             lines += self.serving.lines()
@@ -234,13 +234,14 @@ def _build_spec(files: Mapping[str, bytes], pattern: str, special_tokens: list[s
         ]
     else:
         raise TokenmillError(
-            "--pattern is for ranks and merges, and this source has its own. Leave it out."
+            "--pattern is only for a rank file, or a vocabulary with merges. This source has its "
+            "own split pattern. Leave it out."
         )
 
     if example := token_contradicting_pattern(regex, tokens):
         warn(
-            f"That pattern always cuts some of the tokens, such as {example!r}, so it is probably "
-            "not the one that they were made with."
+            f"That pattern always splits some of the vocabulary's tokens, such as {example!r}, so "
+            "it is probably not the one that the tokenizer was trained with."
         )
     if name == "qwen2":
         spec["normalizer"] = {"type": "NFC"}
@@ -290,7 +291,7 @@ def _write_converted(
     spec = tokenizer.file_kind.as_spec()
     if spec is None:
         raise TokenmillError(
-            f"{tokenizer.name} cannot be said as a tokenizer.json. Use it as it is."
+            f"{tokenizer.name} cannot be converted to a tokenizer.json. Use it as it is."
         )
     roles = {f"{role}_token": tokenizer.role_token(role) for role in CONFIG_ROLES}
     if bos is None:

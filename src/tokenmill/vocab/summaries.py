@@ -35,7 +35,7 @@ def check_lines(text_name: str, changed: float | None, libraries: Sequence[str])
     checked = f"Read back and checked with {', '.join(libraries)}."
     if changed is None:
         return [checked]
-    return [f"Tokens changed in {text_name}: {changed:.3%}.", checked]
+    return [f"Tokens changed in general text ({text_name}): {changed:.3%}.", checked]
 
 
 def first_tokens(tokens: Sequence[str], limit: int) -> str:

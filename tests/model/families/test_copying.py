@@ -301,4 +301,4 @@ def test_a_fully_tuned_model_is_saved_even_if_its_base_has_gone(tmp_path, inputs
     )
 
     assert_same_logits(logits_of(load(tmp_path / "out"), MIXED_IDS), witness.logits)
-    assert "without any other tensors and files" in caplog.text
+    assert "extra tensors and files of the base model are not copied" in caplog.text

@@ -66,13 +66,19 @@ class BuildSummary(msgspec.Struct):
     def describe(self) -> str:
         """Return the report that the command line prints."""
         lines = [
-            f"Wrote {self.output}: {self.records:,} records ({self.records_with_c:,} with "
-            f"their C), {self.instructions:,} instructions."
+            f"Wrote {self.output}: {self.records:,} records ({self.records_with_c:,} with their C "
+            f"source), {self.instructions:,} instructions."
         ]
         if self.records_that_inline:
-            lines.append(f"{self.records_that_inline:,} of the pairs inline another function.")
+            lines.append(
+                f"In {self.records_that_inline:,} of the records with C source, the assembly "
+                "includes an inlined function."
+            )
         if self.without_c:
-            lines.append(f"Without C, as each one's `no_c` says: {format_counts(self.without_c)}.")
+            lines.append(
+                "Records without C source, by the reason in their `no_c` field: "
+                f"{format_counts(self.without_c)}."
+            )
         lines.append(
             f"Files: {self.files:,} found, {self.compiled:,} compiled "
             f"({self.without_functions:,} define no function), {self.failed:,} failed."

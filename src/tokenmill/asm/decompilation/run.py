@@ -225,7 +225,7 @@ def decompile(
         wanted_by = "--listing asks for" if listing else f"{model} was trained on"
         require_form(functions, form, input, wanted_by)
         if compile_count:
-            fix = f"{wanted_by} {form} listings, which it must make of each c_func."
+            fix = f"{wanted_by} {form} listings, so each c_func must be compiled to make one."
             require_program("gcc", fix)
             gcc = Compiler.find("gcc", [f"-std={C_DIALECT}"], form=form, func0=func0)
 
@@ -318,7 +318,7 @@ def _choose_form(model: str | Path, recorded: str | None, requested: Form | None
     if trained_on not in (None, requested):
         warn(
             f"{model} was trained on {trained_on} listings, and is now given {requested} ones. "
-            "Leave out --listing to give it its own."
+            "Leave out --listing to use the form that it was trained on."
         )
     return requested
 

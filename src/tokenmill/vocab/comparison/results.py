@@ -119,8 +119,8 @@ def corpus_sentence(comparison: Comparison) -> str:
 def table_caption(comparison: Comparison) -> str:
     """Return the sentences below the table, which name the baseline and the general text."""
     return (
-        "Saving and change are against the first tokenizer. "
-        f"The general text is {comparison.general_text}."
+        "Savings and changes are relative to the first tokenizer. The general text is "
+        f"{comparison.general_text}."
     )
 
 

@@ -88,8 +88,9 @@ def _warn_if_added_tokens_split_lines(base: BaseTokenizer, line_counts: Counter[
     if share > 1 - MIN_LINE_COVERAGE:
         commonest, _ = split_lines.most_common(1)[0]
         warn(
-            f"The base's added tokens, such as {commonest!r}, cut {share:.0%} of the lines, and no "
-            "merge can span one. Expect a small saving with this base, unless you give --portable."
+            f"The base's added tokens, such as {commonest!r}, split {share:.0%} of the lines, and "
+            "no merge can span an added token. Expect a small saving with this base, unless you "
+            "give --portable."
         )
 
 

@@ -152,9 +152,10 @@ class Domain:
                 start, end = covering[0]
                 context = text[max(start - _CONTEXT_LENGTH, 0) : end + _CONTEXT_LENGTH]
                 warn(
-                    f"In held-out text, the new token {text[start:end]!r} covers some of what "
-                    f"was to be kept, in {context!r}. Give more text, or --keep-digits if numbers "
-                    "are what must stay."
+                    f"In held-out text, the new token {text[start:end]!r} overlaps text that "
+                    f"--keep-pattern or --keep-constants should keep unchanged, in {context!r}. "
+                    "Give more text, or use --keep-digits if it is numbers that must keep their "
+                    "tokens."
                 )
                 return
 

@@ -341,12 +341,12 @@ def _report_shortfall(found: int, options: ExtendOptions) -> None:
     """
     advice = "Give more text, or text that the base cuts into more tokens"
     if options.portable:
-        advice += "; --portable takes none that could occur in general text"
+        advice += "; --portable skips any token that could occur in general text"
     if not found:
         raise TokenmillError(f"The input has no repeated pair that may become a token. {advice}.")
     wanted = options.new_tokens
     if found < wanted:
-        warn(f"The input has only {found:,} of the {wanted:,} new tokens asked for. {advice}.")
+        warn(f"The input yields only {found:,} of the {wanted:,} new tokens asked for. {advice}.")
 
 
 def _write_extended(

@@ -85,7 +85,7 @@ class ExtendSummary(msgspec.Struct):
             *guess_lines(self.guesses),
         ]
         if self.line_coverage is not None:
-            lines.append(f"{self.line_coverage:.1%} of the lines have the domain's form.")
+            lines.append(f"{self.line_coverage:.1%} of the lines match the domain's line pattern.")
         if held_out := self.held_out:
             lines.append(
                 f"On {held_out.bytes:,} held-out bytes: {held_out.base_tokens:,} tokens become "

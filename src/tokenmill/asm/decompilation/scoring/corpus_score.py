@@ -134,8 +134,8 @@ class CorpusJudge:
         self._records_without_c = len(tasks) - len(self._records)
         if not self._records:
             raise TokenmillError(
-                "No record has its C, so there is no place for any answer. "
-                "Give the records that `asm build` wrote."
+                "No record has its C source, so no answer can be compiled in its place. Give the "
+                "records that `asm build` wrote."
             )
 
         read_source = cache(self._read_source)
@@ -262,7 +262,10 @@ def _parse_record(fields: dict[str, Any]) -> FunctionRecord:
     except msgspec.ValidationError as error:
         raise TokenmillError(f"{subject} is not as `asm build` wrote it: {error}.") from None
     if record.opt not in ALL_LEVELS:
-        raise TokenmillError(f"{subject} has the level {record.opt!r}, which `asm build` has not.")
+        raise TokenmillError(
+            f"{subject} has the optimization level {record.opt!r}, which `asm build` does not "
+            "support."
+        )
     if record.span is None:
         raise TokenmillError(
             f"{subject} has no `span`, which says where its function is. Run `asm build` again: "
