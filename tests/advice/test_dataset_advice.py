@@ -72,7 +72,7 @@ BUILDING = [
     ),
     Case(
         "pretrain joined.txt -t tok -o out --val 0",
-        r"To make it the token, pass (--parse-special)",
+        r"To encode it as the EOS token, pass (--parse-special)",
         "{0}",
         lambda summary: rows(summary)[0].ids.tolist().count(1) >= 3,
     ),
@@ -127,8 +127,8 @@ EXCLUDING = [
         "{0} q",
         left_out(1),
     ),
-    Case(STOCK, r"stock phrase.*choose (--exclude-field)", "{0} q", left_out(0)),
-    Case(STOCK, r"stock phrase.*raise (--exclude-ngram)", "{0} 16", left_out(0)),
+    Case(STOCK, r"common phrase.*to match with (--exclude-field)", "{0} q", left_out(0)),
+    Case(STOCK, r"common phrase.*raise (--exclude-ngram)", "{0} 16", left_out(0)),
 ]
 
 SPLIT = "split texts.jsonl -t tok -o out.jsonl"
@@ -268,13 +268,13 @@ EXPORTING = [
     ),
     Case(
         "export chat-data -o out --format parquet",
-        r"for it, repack with (--pack none)",
+        r"To train with unsloth, repack with (--pack none)",
         "repack chat-data -o new {0} && export new -o fixed --format parquet",
         has_one_document_a_row,
     ),
     Case(
         "export unpacked-data -o out --format megatron-bridge",
-        r"Repack with (--pack \S+)\.",
+        r"repack with (--pack \S+)\.",
         "repack unpacked-data -o new {0} && export new -o fixed --format megatron-bridge",
         lambda summary: not has_one_document_a_row(summary),
     ),
@@ -311,7 +311,7 @@ def test_pieces_fit_their_rows_with_the_advised_reserve(user):
     user.follow(
         Case(
             "pretrain pieces.jsonl -t tok -o out --seq-len 32 --pack best-fit --val 0",
-            r"Give `(tokenmill split)` (--reserve \d+)",
+            r"run `(tokenmill split)` with (--reserve \d+)",
             "{0} long.txt -t tok -o new.jsonl --max-tokens 32 {1} && "
             "pretrain new.jsonl -t tok -o fixed --seq-len 32 --pack best-fit --val 0",
             lambda summary: summary["splits"]["train"]["longest_document"] == 32,
@@ -345,7 +345,7 @@ def test_a_book_gets_its_share_once_it_is_divided(user, advice, rebuild):
 
 def test_another_seed_draws_a_smaller_validation_split(user):
     command = "pretrain lopsided.jsonl -t tok --val 0.2 -o out{0} --val-seed {0}"
-    warned = {"Another --val-seed" in user.read(command.format(seed)) for seed in range(12)}
+    warned = {"pass another --val-seed" in user.read(command.format(seed)) for seed in range(12)}
     assert warned == {True, False}
 
 

@@ -43,7 +43,7 @@ def rebuild(dataset):
     inspection = tokenmill.inspect(dataset)
     command = inspection.provenance.command
     assert command in inspection.describe().split("\n")
-    assert not [note for note in inspection.provenance.notes if "not build the same" in note]
+    assert not [note for note in inspection.provenance.notes if "a different dataset" in note]
     folder, words = words_from_shell(command)
     os.chdir(folder)
     top_command()(words, standalone_mode=False)
@@ -227,7 +227,7 @@ def test_a_change_since_the_build_is_named(inputs, file):
     content = Path(file).read_bytes() if Path(file).exists() else b"{}"
     Path(file).write_bytes(content[::-1])
     [note] = tokenmill.inspect("out").provenance.notes
-    assert note.startswith("It would not build the same now")
+    assert note.startswith("A rebuild would give a different dataset")
     assert note.endswith(f"{file}.")
 
 

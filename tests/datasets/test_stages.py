@@ -160,7 +160,7 @@ def test_the_command_line_drops_a_source_midway(here):
     assert open_dataset("next").sources == ["web", "code"]
     verified = tokenmill.verify("next", retokenize=True)
     assert verified.retokenized == 60 < verified.documents
-    assert "The 60 of its present sources" in verified.describe()
+    assert "The 60 documents from this stage's sources" in verified.describe()
 
 
 def test_a_source_may_be_moved_or_repacked_and_a_stage_may_be_repacked(here):

@@ -203,7 +203,7 @@ def test_items_that_cannot_be_found_or_take_too_much_are_told_of(tiny, tmp_path,
     summary = tokenmill.pretrain(source, tiny, tmp_path / "o", exclude=items)
     assert (summary.records.kept, summary.test_sets[0].unusable) == (1, 1)
     assert "1 of the 2 items" in caplog.text
-    assert "100 records were left out for one test item" in caplog.text
+    assert "100 records were left out because they match the same test item" in caplog.text
     assert tokenmill.verify(tmp_path / "o", retokenize=True).retokenized == 1
 
 

@@ -120,7 +120,7 @@ def test_inspect_gives_the_command_and_export_the_text(tiny, tmp_path):
     run_import(tmp_path / "in", tiny, tmp_path / "out", dtype="uint32")
     shown = tokenmill.inspect(tmp_path / "out").describe()
     assert "tokenmill import " in shown and "--dtype uint32" in shown
-    assert "would not build the same" not in shown
+    assert "would give a different dataset" not in shown
     write_flat(tmp_path / "in/b.bin", encoded(tiny))
     assert "It would also read" in tokenmill.inspect(tmp_path / "out").describe()
 

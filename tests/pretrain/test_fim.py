@@ -346,7 +346,8 @@ def test_an_ordinary_build_keeps_the_served_ids_of_a_marker_and_warns(coder, tmp
     build(tmp_path, [text], coder, "plain", fim=0)
     marker = library_tokenizer(coder).token_to_id("<|fim_prefix|>")
     assert marker in samples_by_line(tmp_path / "plain")[1][0]
-    assert "1 document(s) spell a fill-in-the-middle or repository marker" in caplog.text
+    warning = "1 document(s) contain the text of a fill-in-the-middle or repository marker"
+    assert warning in caplog.text
     caplog.clear()
     build(tmp_path, [text], coder, fim=1e-9)
     assert marker not in samples_by_line(tmp_path / "out")[1][0]

@@ -78,7 +78,7 @@ def test_text_that_spells_a_special_token_stays_text(
     [(bos, *ids, eos)] = documents_by_place(tmp_path / "out").values()
     assert ids == reference_encoder(path)(text)
     assert not {bos, eos} & set(ids)
-    assert "1 document(s) spell special tokens" in caplog.text
+    assert "1 document(s) contain special tokens" in caplog.text
     assert "</s> in 1, <s> in 1" in caplog.text
     build([text], "parsed", tokenizer=path, parse_special=True)
     [ids] = documents_by_place(tmp_path / "parsed").values()

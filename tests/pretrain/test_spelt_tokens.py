@@ -59,19 +59,19 @@ def test_pretrain_names_the_commonest(options, marked, small_shards, tmp_path, c
         )
         assert summary.counters["documents_spelling_eos"] == 100
         assert summary.counters["documents_spelling_special_tokens"] == 300
-        assert "300 document(s) spell special tokens" in caplog.text
+        assert "300 document(s) contain special tokens" in caplog.text
         assert "<|im_start|> in 200, </s> in 100, <|im_end|> in 100." in caplog.text
-        assert caplog.text.count("stayed plain text") == 1
+        assert caplog.text.count("encoded as plain text") == 1
 
 
 def test_count_warns_until_its_advice_is_followed(marked, caplog):
     records = [{"text": "<|im_start|>a"}, {"text": "b"}]
     tokenmill.count(records, marked, eos="</s>")
-    assert "1 document(s) spell special tokens" in caplog.text
+    assert "1 document(s) contain special tokens" in caplog.text
     assert "--parse-special" in caplog.text
     caplog.clear()
     tokenmill.count(records, marked, eos="</s>", parse_special=True)
-    assert "spell" not in caplog.text
+    assert "contain" not in caplog.text
 
 
 def test_inspect_tells_a_token_from_its_spelling(marked, tmp_path):

@@ -35,7 +35,7 @@ def test_no_separator_is_advised_for_other_input(source, tiny, tmp_path, caplog,
     write_texts(tmp_path / "book.data", [text])
     tokenmill.pretrain(source, tiny, "out", val=0)
     tokenmill.count(source, tiny)
-    assert caplog.text.count("spell </s>") == 2
+    assert caplog.text.count("contain </s>") == 2
     assert "--separator" not in caplog.text
 
 

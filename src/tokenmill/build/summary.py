@@ -341,8 +341,8 @@ def warn_of_splits(summary: DatasetSummary, val: float, group_by: str | None) ->
     has_notable_excess = validation.tokens - asked_tokens > notable_excess
     if has_notable_excess or share > 2 * val + _TOLERATED_EXTRA_VALIDATION:
         warn(
-            f"Validation has {100 * share:.3g}% of the tokens, for --val {val:g}.{grouping} "
-            "Another --val-seed draws it again."
+            f"Validation has {100 * share:.3g}% of the tokens, for --val {val:g}.{grouping} To "
+            "draw a different split, pass another --val-seed."
         )
 
 

@@ -32,9 +32,9 @@ _COUNTER_WARNINGS = {
         "YOURS=tool."
     ),
     "calls_with_invalid_arguments": (
-        "{count:,} tool call(s) have arguments that are not a JSON object. A trained turn has them "
-        "as they are written, and an untrained one has {{}}, as vLLM renders it. To keep the model "
-        "from learning such a call, give its message a weight of 0."
+        "{count:,} tool call(s) have arguments that are not a JSON object. In a turn that is "
+        "trained on, the arguments are kept as written. In other turns they become {{}}, as in "
+        "vLLM. To keep the model from learning such a call, give its message a weight of 0."
     ),
     "turns_without_end": (
         "The template writes no end-of-turn token after {count:,} turn(s), so they do not teach "
@@ -42,8 +42,8 @@ _COUNTER_WARNINGS = {
         "with a user message."
     ),
     "samples_spelling_control_tokens": (
-        "{count:,} sample(s) spell a control token, which stayed plain text. For a prompt and "
-        "completion that hold their own markers, pass --parse-special."
+        "{count:,} sample(s) contain a control token, which was encoded as plain text. If the "
+        "prompts and completions already include their chat markers, pass --parse-special."
     ),
     "turns_past_the_row": (
         "{count:,} later turn(s) of conversations that were kept do not fit a row. {seq_len_advice}"
@@ -211,7 +211,7 @@ def _advice_for_field(field: UnreadField, paired: bool) -> str:
     if key.startswith("("):  # a remark, and no field's name
         return "If that is not intended, change the records"
     if parent == "chat_template_kwargs":
-        return "The template has no such variable; another --template may"
+        return "The template has no such variable, but another --template may use it"
     if parent == "message":
         if any(word in key for word in ("weight", "loss", "train", "mask")):
             return "A whole assistant turn is either trained or not, by a flag of 1 or 0"

@@ -43,8 +43,9 @@ def dropped_reasoning_advice(tokenizer: Tokenizer, options: ChatOptions) -> str:
                 break
         else:
             return (
-                "It shows none even in a last turn. Pass a --template that does, such as a copy "
-                "of this one without any code that cuts an answer at </think>."
+                "The template drops reasoning even from the last turn. Pass a --template that "
+                "keeps it, such as a copy of this one without any code that cuts an answer at "
+                "</think>."
             )
 
     places = _places_read(tokenizer, options)

@@ -96,10 +96,11 @@ def warn_unless_it_stops(tokenizer: Tokenizer, end: TurnEnd | None) -> None:
         text = tokenizer.decode(end.ids).strip()
         eos = tokenizer.role_token("eos") or "a special token"
         warn(
-            f"No stop token is trained: the template ends a turn with {text!r}, which is not one "
-            f"token of {tokenizer.name} but {len(end.ids)} of plain text. Use a --template that "
-            f"ends a turn with {eos}; or declare the marker in the tokenizer's "
-            "added_tokens_decoder, and give the model a row for it with `model resize`."
+            f"No stop token is trained: the template ends a turn with {text!r}, which "
+            f"{tokenizer.name} encodes as {len(end.ids)} tokens of plain text instead of one "
+            f"token. Use a --template that ends a turn with {eos}; or declare the marker in the "
+            "tokenizer's added_tokens_decoder, and give the model an embedding for it with "
+            "`model resize`."
         )
     else:
         token = tokenizer.id_to_token(end.stop_id)
@@ -133,8 +134,8 @@ def warn_unless_rendered_alike(
         start = common_prefix_length(rendered, served)
         shown = slice(start, start + _DIFFERING_CHARACTERS_SHOWN)
         warn(
-            f"AutoTokenizer renders a chat otherwise: {served[shown]!r} where tokenmill "
-            f"has {rendered[shown]!r}. Name the template's special tokens in {CONFIG_FILE}."
+            f"AutoTokenizer renders a chat differently: {served[shown]!r} where tokenmill has "
+            f"{rendered[shown]!r}. Name the template's special tokens in {CONFIG_FILE}."
         )
 
 

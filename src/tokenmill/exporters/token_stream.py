@@ -202,8 +202,9 @@ class TokenStreams:
         if not self.sections:
             return []
         return [
-            f"An EOS was added to {self.sections:,} section(s) of huge texts, which are shuffled "
-            "and would otherwise run into each other."
+            f"An EOS was added to {self.sections:,} section(s) of very long texts. Such texts are "
+            "stored in sections that are shuffled, so without an EOS each would run into the "
+            "next document."
         ]
 
     def stream_notes(self) -> list[str]:
@@ -216,22 +217,23 @@ class TokenStreams:
         notes = self.section_notes()
         if self._pack != "concat":
             notes.append(
-                "This reader cuts its own windows, so it gets whole documents, not packed rows."
+                "The trainer cuts the token stream into sequences itself, so the export has "
+                "whole documents, not packed rows."
             )
         if self._has_fim:
             notes.append(
-                "Its windows will cut some fill-in-the-middle samples in two. To keep all whole, "
-                "export to a format with rows, such as parquet or mds. Turn off any FIM of the "
-                "trainer's own."
+                "The trainer will cut some fill-in-the-middle samples in two at sequence "
+                "boundaries. To keep them all whole, export to a format with rows, such as "
+                "parquet or mds. Turn off the trainer's own FIM, if it has any."
             )
         if not self.has_single_eos:
             shown = [f"{count:,} in {token}" for token, count in self._last_id_counts.most_common()]
             if len(shown) > _MOST_IDS_SHOWN:
                 shown[_MOST_IDS_SHOWN:] = ["the rest in others"]
             notes.append(
-                f"No one EOS ends every document: they end {', '.join(shown)}. A trainer that "
-                "finds documents by one id will run some of them together. To avoid that, build "
-                "every source with `pretrain` and the same --eos."
+                f"The documents do not all end in the same EOS: {', '.join(shown)}. A trainer "
+                "that finds document boundaries by a single id will run some of them together. "
+                "To avoid that, build every source with `pretrain` and the same --eos."
             )
         return notes
 
@@ -250,7 +252,8 @@ class TokenStreams:
         ]
         if left_out:
             notes.append(
-                f"The last tokens fill no row, and are left out: {' and '.join(left_out)}."
+                "The final tokens do not fill a whole row, so they are left out: "
+                f"{' and '.join(left_out)}."
             )
         return notes
 

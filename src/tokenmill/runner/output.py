@@ -386,7 +386,8 @@ class Output:
                 leaving.append(name)
             elif (self.root / name).exists():
                 warn(
-                    f"{self.root / name} stays, because it was edited. It is no part of the output."
+                    f"{self.root / name} was edited, so it was not deleted. It is not part of the "
+                    "new output."
                 )
         if self.earlier:
             publishing.flush_staged(self._work_folder)

@@ -71,8 +71,8 @@ def copy_pipe(typed: str, spool: Spool) -> InputFile:
             _refuse_joined_parquet(stream)
         elif format is text.FORMAT and not (format_by_name(file) or spool.reading.separator):
             warn(
-                f"{file.name} is read as one plain text. If it is not, give jsonl:{path} or "
-                f"csv:{path}. txt:{path} needs no warning."
+                f"{file.name} is read as one plain text. If it holds records, give jsonl:{path} "
+                f"or csv:{path}. To silence this warning, give txt:{path}."
             )
     return file
 

@@ -172,6 +172,7 @@ def pretrain(
     longest = max(split.longest_document for split in summary.splits.values())
     if pack == "best-fit" and not join_by and longest == seq_len + 1:
         warn(
-            "Some documents overflow a row by their EOS alone. Give `tokenmill split` --reserve 1."
+            "Some documents are one token too long for a row once the EOS is added. To leave "
+            "room for it, run `tokenmill split` with --reserve 1."
         )
     return summary

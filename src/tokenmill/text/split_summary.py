@@ -44,7 +44,11 @@ class SplitSummary(msgspec.Struct, kw_only=True):
         """Return the summary as the command prints it."""
         overlap = f", overlapping by up to {self.overlap:,}" if self.overlap else ""
         reserve = f", {self.reserve:,} of them reserved" if self.reserve else ""
-        fill = f", {self.fill:.1%} full but for each document's last" if self.fill else ""
+        fill = (
+            f" ({self.fill:.1%} full on average, excluding each document's last piece)"
+            if self.fill
+            else ""
+        )
         lines = [
             f"Output     {self.output}{reused_suffix(self.reused)}",
             f"Limit      {self.max_tokens:,} tokens{reserve}{overlap}",

@@ -28,9 +28,10 @@ def warn_of_texts(
     )
     if count := counters.get("documents_with_a_code_marker", 0):
         warn(
-            f"{count:,} document(s) spell a fill-in-the-middle or repository marker. It became "
-            "that token, as it does when the model is served, because the tokenizer does not mark "
-            "it special. With --fim or --join-by, it stays plain text."
+            f"{count:,} document(s) contain the text of a fill-in-the-middle or repository "
+            "marker. The tokenizer does not mark it as special, so it was encoded as the marker "
+            "token, as it is when the model is served. With --fim or --join-by, it stays plain "
+            "text."
         )
     if count := counters.get("unknown_tokens", 0):
         warn(
@@ -55,14 +56,14 @@ def _warn_of_spelt_tokens(
         return
 
     if by_token.keys() == {eos}:
-        message = f"{spelling_eos:,} document(s) spell {eos}, which stayed plain text."
-        parse_advice = "To make it the token, pass --parse-special."
+        message = f"{spelling_eos:,} document(s) contain {eos}, which was encoded as plain text."
+        parse_advice = "To encode it as the EOS token, pass --parse-special."
     else:
         commonest_first = sorted(by_token, key=lambda token: (-by_token[token], token))
         listed = ", ".join(f"{token} in {by_token[token]:,}" for token in commonest_first)
         message = (
-            f"{counters['documents_spelling_special_tokens']:,} document(s) spell special tokens, "
-            f"which stayed plain text. The commonest: {listed}."
+            f"{counters['documents_spelling_special_tokens']:,} document(s) contain special "
+            f"tokens, which were encoded as plain text. The commonest: {listed}."
         )
         parse_advice = (
             "If they are meant as tokens, as in chats that are already rendered, pass "

@@ -74,16 +74,16 @@ def warn_if_transformers_differs(
     if mismatched_class and (comparison.difference or not has_transformers()):
         example = f" ({comparison.difference})" if comparison.difference else ""
         warn(
-            f"{tokenizer.name} names the class {mismatched_class}, which cuts words otherwise than "
-            f"its {JSON_FILE}. So AutoTokenizer in transformers 5 gives it other ids, perhaps for "
-            f"much of your text{example}. tokenmill follows the file: train and serve with the "
-            "tokenizer/ folder that it writes."
+            f"{tokenizer.name} names the class {mismatched_class}, which pre-tokenizes text "
+            f"differently from its {JSON_FILE}. So AutoTokenizer in transformers 5 gives it other "
+            f"ids, perhaps for much of your text{example}. tokenmill follows the file: train and "
+            "serve with the tokenizer/ folder that it writes."
         )
     elif comparison.failure:
         warn(
-            f"AutoTokenizer cannot load {tokenizer.name} ({comparison.failure}), so the ids were "
-            "not compared with its. "
-            "If transformers is to serve it, upgrade that, or try `tokenmill tokenizer convert`."
+            f"AutoTokenizer cannot load {tokenizer.name} ({comparison.failure}), so tokenmill "
+            "could not compare their ids. To serve this tokenizer with transformers, upgrade "
+            "transformers, or try `tokenmill tokenizer convert`."
         )
     elif comparison.difference:
         from importlib.metadata import version

@@ -51,7 +51,10 @@ class Verified(msgspec.Struct):
         if self.retokenized and self.retokenized == self.documents:
             line += " Every document has the reference's ids."
         elif self.retokenized:
-            line += f" The {self.retokenized:,} of its present sources have the reference's ids."
+            line += (
+                f" The {self.retokenized:,} documents from this stage's sources have the "
+                "reference's ids."
+            )
         if self.retokenized and self.has_imports:
             line += " For imported documents, the reference is the input's ids."
         if self.leaks:

@@ -237,7 +237,8 @@ class Decontaminator:
         item, count = records_by_item.most_common(1)[0]
         if count >= _RECORDS_WORTH_A_WARNING:
             warn(
-                f"{count:,} records were left out for one test item: {self.index.location(item)}. "
-                "If they share only a stock phrase with it (see rejected.jsonl), choose "
-                "--exclude-field, or raise --exclude-ngram."
+                f"{count:,} records were left out because they match the same test item: "
+                f"{self.index.location(item)}. If they share only a common phrase with it (see "
+                "rejected.jsonl), choose the fields to match with --exclude-field, or raise "
+                "--exclude-ngram."
             )

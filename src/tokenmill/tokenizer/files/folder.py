@@ -118,8 +118,8 @@ class ConsolidatedFolder(NamedTuple):
             warn(f"{name} contradicts itself: {self.id_conflicts[0]}. Correct its {CONFIG_FILE}.")
         if self.missing_bos_reason and not bos_is_chosen:
             warn(
-                f"No BOS is put before a text, because transformers serves none for {name}: "
-                f"{self.missing_bos_reason}. If the model wants one, give --bos TOKEN to "
+                f"No BOS is put before a text, because transformers adds none for {name}: "
+                f"{self.missing_bos_reason}. If the model needs one, give --bos TOKEN to "
                 "`pretrain`, or to `tokenizer convert` for a folder that adds it."
             )
 

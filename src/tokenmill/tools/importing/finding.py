@@ -165,8 +165,8 @@ def validation_files(files: list[InputFile]) -> list[int]:
     shown = abbreviate_paths([files[index].name for index in held_out])
     if False not in roles:
         warn(
-            f"{shown} may be held-out data, but no other file has 'train' in its path, so all are "
-            "imported alike. To keep it out of training, import it apart."
+            f"{shown} may be held-out data, but no other file has 'train' in its path, so it is "
+            "imported like the other files. To keep it out of training, import it separately."
         )
         return []
     log.info("%s", printable(f"The validation split is {shown}, so --val is not used."))

@@ -47,9 +47,13 @@ def input_changes(dataset: Dataset, invocation: Invocation, directory: str) -> l
 
     notes = []
     if changed:
-        notes.append(f"It would not build the same now. Missing or changed: {_some(changed)}.")
+        notes.append(
+            f"A rebuild would give a different dataset. Missing or changed: {_some(changed)}."
+        )
     if added:
-        notes.append(f"It would not build the same now. It would also read {_some(added)}.")
+        notes.append(
+            f"A rebuild would give a different dataset. It would also read {_some(added)}."
+        )
     if unchecked:
         notes.append(f"Not checked for changes since then: {_some(unchecked)}.")
     if not reads_content:
