@@ -11,6 +11,12 @@ import tokenizers
 COMMAND = [sys.executable, "-m", "tokenmill"]
 
 
+def torchrun(processes):
+    """Return the start of a command that runs this many processes under torchrun, on loopback."""
+    launcher = [sys.executable, "-m", "torch.distributed.run"]
+    return [*launcher, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+
+
 def slow(*values):
     """Return test parameters that run only with `-m slow`, one for each of the `values`."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]

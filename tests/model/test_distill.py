@@ -1,8 +1,11 @@
+import json
+import os
 import random
+import subprocess
 
 import pytest
 import torch
-from helpers import write_jsonl
+from helpers import torchrun, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import LETTERS, Interrupt, load, make_model, make_tokenizer
@@ -119,3 +122,21 @@ def test_the_held_out_loss_does_not_depend_on_the_batch_size(tmp_path, corpus, m
         for size in (3, 32)
     )
     assert small.val_loss_before == pytest.approx(large.val_loss_before, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_two_processes_print_one_summary(tmp_path, corpus, more):
+    wide = resized(tmp_path, more)
+    launch = [*torchrun(2), "-m", "tokenmill", "model", "distill", wide]
+    options = "--steps 30 --seq-len 24 --layer 2 --json"
+
+    done = subprocess.run(
+        [*launch, "--on", corpus, "-o", tmp_path / "out", *options.split()],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
+
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["val_loss"] < summary["val_loss_before"]

@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import transformers
+from helpers import torchrun
 from record_batches import BatchRecorder
 from tiny_models import Interrupt, make_dataset
 
@@ -75,8 +75,7 @@ def test_a_run_that_is_going_then_killed_then_resumed(tmp_path, base, dataset):
 
 @pytest.mark.slow
 def test_the_steps_of_two_processes(tmp_path, base, dataset):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    launch += ["--local-addr=127.0.0.1", TESTS / "record_batches.py", base, dataset]
+    launch = [*torchrun(2), TESTS / "record_batches.py", base, dataset]
     done = subprocess.run(
         [*launch, tmp_path / "run", json.dumps(OPTIONS)],
         capture_output=True,

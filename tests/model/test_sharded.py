@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import torchrun
 from safetensors.torch import load_file
 from tiny_families import make_family
 from tiny_models import load, make_dataset, make_model, make_tokenizer
@@ -133,10 +134,9 @@ def deepspeed_folder():
 
 
 def start_two_processes(runs, libraries):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     paths = [str(SCRIPT.parents[1]), *libraries, *sys.path]
     done = subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", SCRIPT, json.dumps(runs)],
+        [*torchrun(2), SCRIPT, json.dumps(runs)],
         capture_output=True,
         text=True,
         timeout=600,

@@ -2,14 +2,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import write_jsonl
+from helpers import torchrun, write_jsonl
 from safetensors.torch import load_file
 from tiny_models import (
     EXPERTS,
@@ -141,8 +140,7 @@ def test_an_epoch_sees_every_row_once(tmp_path, base):
 def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, dataset, make):
     base = make(tmp_path / "base")
     alone = model.train(base, dataset, tmp_path / "one", batch_size=4, **STEADY)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    launch += ["--local-addr=127.0.0.1", "-m", "tokenmill", "model", "train", base, dataset]
+    launch = [*torchrun(2), "-m", "tokenmill", "model", "train", base, dataset]
     options = "--batch-size 2 --steps 4 --learning-rate 1e-2 --lora-dropout 0 --save-every 2 --json"
     done = subprocess.run(
         [*launch, "-o", tmp_path / "two", *options.split()],

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from corpora import sentences, write_texts
+from helpers import torchrun
 
 import tokenmill
 
@@ -52,14 +53,12 @@ def stages(tiny, tmp_path_factory):
 
 def start(stages, output, *, ranks, micro_batches):
     """Start the example on loopback, and return torchrun's process, whose output is a pipe."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     options = [f"--{name}={value}" for name, value in vars(MODEL).items()]
     options += [f"--batch-size={BATCH_SIZE}", f"--micro-batches={micro_batches}"]
     options += ["--anneal", "--save-every=5", "--learning-rate=0.01"]
     environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
-        [*torchrun, SCRIPT, *stages, "-o", output, *options],
+        [*torchrun(ranks), SCRIPT, *stages, "-o", output, *options],
         stdout=subprocess.PIPE,
         env={**os.environ, **environment},
     )

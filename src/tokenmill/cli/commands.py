@@ -51,3 +51,6 @@ COMMANDS = {
     "decompile run": ("asm.decompilation.run:decompile", "Decompile functions with a model."),
     "decompile score": ("asm.decompilation.score:score", "Compile and test the decompiled C."),
 }
+
+# The commands that can run under torchrun. Only rank 0 prints their summary.
+DISTRIBUTED_COMMANDS = {"model distill", "model train"}

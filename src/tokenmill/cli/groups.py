@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tokenmill.cli.commands import COMMANDS, GROUPS
+from tokenmill.cli.commands import COMMANDS, DISTRIBUTED_COMMANDS, GROUPS
 from tokenmill.core.lazy import resolve
 
 COMPLETION_VARIABLE = "_TOKENMILL_COMPLETE"
@@ -59,7 +59,8 @@ class CommandGroup(click.Group):
         from tokenmill.cli.signatures import command_for
 
         function_name, _ = COMMANDS[typed]
-        return command_for(cmd_name, resolve(function_name), distributed=typed == "model train")
+        distributed = typed in DISTRIBUTED_COMMANDS
+        return command_for(cmd_name, resolve(function_name), distributed=distributed)
 
     def invoke(self, ctx: click.Context) -> object:
         """Run the chosen command, and exit quietly on Ctrl-C."""
