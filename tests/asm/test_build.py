@@ -8,6 +8,7 @@ import subprocess
 import time
 from functools import partial
 
+import psutil
 import pytest
 from helpers import COMMAND, exhaustive, read_jsonl, run_cli, slow, write_jsonl
 
@@ -127,6 +128,9 @@ def test_a_file_that_hangs_is_listed(tmp_path):
     assert [(each.source_file, each.reason) for each in summary.failures] == [
         ("slow.c", "timed out")
     ]
+    # A killed compiler keeps the file open until it next gets the CPU.
+    compilers = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "cc1"]
+    psutil.wait_procs(compilers, timeout=10)
     with pytest.raises(OSError, match="No such device"):  # no compiler is left reading it
         os.open(root / "never.h", os.O_WRONLY | os.O_NONBLOCK)
 

@@ -87,6 +87,7 @@ def test_touching_a_large_file_is_no_change(tmp_path, use_small_ranges):
     assert file.require_unchanged() != file.stamp
 
     path.write_bytes(b"a" * 2999 + b"b")
+    os.utime(path, (2, 2))  # With a coarse clock, both writes could get the same time.
     with pytest.raises(TokenmillError, match="changed while it was read"):
         file.require_unchanged()
 

@@ -10,11 +10,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
 from corpora import data_bytes, sentences, write_texts
 from helpers import write_jsonl
+from self_signal import signal_after_first_shard
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -23,13 +25,12 @@ from tokenmill.core.errors import WorkerDied
 from tokenmill.runner.executor import Workers, run_tasks
 
 # The real command, with shards small enough that a small file has many.
-COMMAND = [
-    sys.executable,
-    "-c",
-    "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'\n"
-    "import tokenmill.sources.plan as plan; plan.SMALLEST_SHARD = 60_000\n"
-    "from tokenmill.cli import main; main()",
-]
+SCRIPT = """
+import os; os.environ["OPENBLAS_NUM_THREADS"] = "1"
+import tokenmill.sources.plan as plan; plan.SMALLEST_SHARD = 60_000
+{setup}
+from tokenmill.cli import main; main()
+"""
 KINDS = ["pretrain", "sft", "split"]
 
 
@@ -61,16 +62,20 @@ class Job:
         if kind == "code":
             command = "pretrain"
             options += ["--join-by", "repo", "--fim", "0.5", "--fim-tokens", "<pad>,+,*"]
-        self.arguments = [*COMMAND, command, source, "-t", tiny, *options, "--json"]
+        self.arguments = [command, source, "-t", tiny, *options, "--json"]
         self.name = "out.jsonl" if kind == "split" else "out"
         started = time.monotonic()
         self.finish(folder / "unbroken")
         self.seconds = time.monotonic() - started
         self.expected = data_bytes(folder / "unbroken")
 
-    def start(self, folder, *more, workers=2, **options):
-        """Start the command with `more` arguments, writing in `folder`, and return its process."""
-        command = [*self.arguments, "-o", folder / self.name, "--workers", str(workers), *more]
+    def start(self, folder, *more, workers=2, setup="", **options):
+        """Start the command with `more` arguments, writing in `folder`, and return its process.
+
+        `setup` is Python code that the process runs first. `options` go to `Popen`.
+        """
+        command = [sys.executable, "-c", SCRIPT.format(setup=setup), *self.arguments]
+        command += ["-o", folder / self.name, "--workers", str(workers), *more]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return psutil.Popen(command, **pipes, **options)
 
@@ -81,16 +86,18 @@ class Job:
         assert process.returncode == 0, errors
         return json.loads(output)
 
-    def start_and_pause(self, folder):
+    def start_and_pause(self, folder, *more, **options):
         """Start the command, and return its main process, suspended once a shard is finished."""
-        # A shell's background job ignores Ctrl-C, and the command would inherit that.
         process = self.start(
-            folder, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+            folder,
+            *more,
+            setup=signal_after_first_shard(signal.SIGSTOP),
+            # A shell's background job ignores Ctrl-C, and the command would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **options,
         )
-        while not list(folder.rglob("*.receipt")):
-            assert process.poll() is None, process.communicate()
-            time.sleep(0.002)
-        process.suspend()
+        _, status = os.waitpid(process.pid, os.WUNTRACED)
+        assert os.WIFSTOPPED(status), process.communicate()
         return process
 
 
@@ -129,14 +136,17 @@ def test_a_kill_at_any_moment_resumes_to_the_same_bytes(jobs, kind, kills, tmp_p
     job = jobs(kind)
     chance = random.Random(kills)
     killed = 0
+    seconds = job.seconds
     for attempt in range(10 * kills):
         folder = tmp_path / str(attempt)
         process = job.start(folder)
-        time.sleep(chance.uniform(0.2, 1) * job.seconds)
+        time.sleep(chance.uniform(0.2, 1) * seconds)
         process.kill()
         process.communicate()  # returns only when the workers, which share its pipe, are gone too
         if process.returncode != 0:
             killed += 1
+        else:
+            seconds *= 0.9  # The run that was timed may have been an unusually slow one.
         if (folder / "out/manifest.json").exists():
             tokenmill.verify(folder / "out")
         # A run resumes both with and without --overwrite.
@@ -225,18 +235,18 @@ def test_a_changed_input_or_a_damaged_shard_is_never_reused(
 @pytest.mark.slow
 def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(jobs, tmp_path, ray_environment):
     job = jobs("pretrain")
-    process = job.start(tmp_path, "--executor", "ray", env=ray_environment)
+    process = job.start_and_pause(tmp_path, "--executor", "ray", env=ray_environment)
     killed = []
-    while not killed:
-        assert process.poll() is None, process.communicate()
-        if list(tmp_path.rglob("*.receipt")):
-            for child in process.children(recursive=True):
-                if "".join(child.cmdline()).startswith(("ray::_run", "ray::IDLE")):
-                    child.kill()
-                    killed.append(child)
-        time.sleep(0.002)
-    assert not (tmp_path / "out/manifest.json").exists()
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # Ray also starts short-lived helper processes.
+            if "".join(child.cmdline()).startswith(("ray::_run", "ray::IDLE")):
+                child.kill()
+                killed.append(child)
+    was_finished = (tmp_path / "out/manifest.json").exists()
+    process.resume()
     errors = process.communicate(timeout=300)[1]
+    assert killed
+    assert not was_finished
     assert process.returncode == 0, errors
     assert data_bytes(tmp_path) == job.expected
 

@@ -5,7 +5,7 @@ import json
 import math
 import signal
 import subprocess
-import time
+import sys
 from itertools import groupby
 
 import pyarrow
@@ -13,7 +13,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 from corpora import documents_by_place, reference_encoder, sentences, write_texts
-from helpers import COMMAND, read_jsonl, run_cli, write_jsonl
+from helpers import read_jsonl, run_cli, write_jsonl
+from self_signal import signal_after_first_shard
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -243,10 +244,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(tiny, tmp_path):
         path.write_bytes(path.read_bytes() + (b" " * 1023 + b"\n") * 2100)
     arguments = ["split", tmp_path / "in", "-t", tiny, "--max-tokens", 16, "--workers", 1, "--json"]
     output = tmp_path / "out.jsonl"
-    with subprocess.Popen([*COMMAND, *map(str, arguments), "-o", output]) as run:
-        while run.poll() is None and not list(tmp_path.glob(".*/*/*.receipt")):
-            time.sleep(0.002)
-        run.kill()
+    script = signal_after_first_shard(signal.SIGKILL) + "from tokenmill.cli import main; main()"
+    run = subprocess.run([sys.executable, "-c", script, *map(str, arguments), "-o", output])
     assert run.returncode == -signal.SIGKILL
     assert not output.exists()
     assert json.loads(run_cli(*arguments, "-o", output).stdout)["resumed_shards"] >= 1
