@@ -61,7 +61,7 @@ SHARED_HELP = {
     "that turn. Use it to train on every turn's reasoning, since many templates keep only the last "
     "turn's.",
     "rename": "Read one of your fields, message keys or roles under a name that tokenmill knows. "
-    "For example, customer=user reads the role `customer` as `user`.",
+    "For example, customer=user turns the role customer into the role user.",
     "ignore_field": "Skip this field or message key without a warning.",
     "system": "A Jinja template that builds the system message from a record's fields.",
     "user": "A Jinja template that builds the user's message, such as "

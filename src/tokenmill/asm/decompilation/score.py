@@ -80,8 +80,9 @@ def score(
     """Compile each decompiled function in a sandbox, and run its test or compare its code.
 
     For a benchmark, an answer passes if the task's test runs to its end. For the records of `asm
-    build`, the answer replaces the function in a copy of its source file, and passes if it compiles
-    to the same instructions. A task without an answer fails.
+    build`, the answer replaces the original function in a copy of that function's source file. The
+    answer passes if it compiles to the same instructions as the original. A task without an answer
+    fails.
 
     >>> score("benchmark.json", "answers.jsonl").total.executable
     >>> score("held-out.jsonl", "answers.jsonl", root="newlib").total.same
