@@ -268,13 +268,13 @@ EXPORTING = [
     ),
     Case(
         "export chat-data -o out --format parquet",
-        r"To train with unsloth, repack with (--pack none)",
+        r"for it, repack with (--pack none)",
         "repack chat-data -o new {0} && export new -o fixed --format parquet",
         has_one_document_a_row,
     ),
     Case(
         "export unpacked-data -o out --format megatron-bridge",
-        r"repack with (--pack \S+)\.",
+        r"Repack with (--pack \S+)\.",
         "repack unpacked-data -o new {0} && export new -o fixed --format megatron-bridge",
         lambda summary: not has_one_document_a_row(summary),
     ),

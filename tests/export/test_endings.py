@@ -82,8 +82,7 @@ def test_the_end_id_is_the_commonest_and_others_are_noted(build, text, tmp_path)
     summary = tokenmill.export(tmp_path / "mix", tmp_path / "megatron", format="megatron")
     assert f"--null-tokenizer-eod-id {OTHER_EOS}" in summary.settings
     [note] = summary.notes
-    assert "The documents do not all end in the same EOS" in note
-    assert f"in {OTHER_EOS}, " in note
+    assert "No one EOS ends every document" in note and f"in {OTHER_EOS}, " in note
     olmo = tokenmill.export(tmp_path / "mix", tmp_path / "olmo", format="olmo")
     assert "train = data.NumpyPackedFSLDatasetConfig(" in olmo.settings
     assert not tokenmill.export(other.folder, tmp_path / "alone", format="megatron").notes
@@ -94,7 +93,7 @@ def test_a_conversation_is_not_taken_for_a_section(build, tmp_path):
     summary = tokenmill.export(built.folder, tmp_path, format="megatron")
     stored = np.concatenate([ids for ids, _ in tokenmill.open_dataset(built.folder).documents()])
     assert np.fromfile(tmp_path / "train.bin", "<u2").tolist() == stored.tolist()
-    assert "do not all end in the same EOS" in summary.notes[-1]
+    assert "No one EOS" in summary.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -111,5 +110,5 @@ def test_llmc_settings_are_within_its_limits(build, vocab_size, length, note, tm
     settings = [f"--sequence_length {length}", f"--total_batch_size {512 * length}"]
     assert summary.settings[-2:] == settings
     notes = " ".join(summary.notes)
-    assert f"refuses a sequence length above {length:,}" in notes
+    assert f"stops at a length above {length:,}" in notes
     assert note in notes if note else "fixed vocabulary" not in notes

@@ -37,13 +37,10 @@ def write_axolotl(export: ExportContext) -> TrainerAdvice:
     if export.packed:
         settings += ["eval_sample_packing: false", "attn_implementation: sdpa"]
         notes.append(
-            "axolotl does its own packing, so the export has unpacked samples. It keeps packed "
-            "samples from attending to each other only if attn_implementation is set. Besides "
-            "sdpa, flash_attention_2 and flex_attention also work."
+            "axolotl packs for itself, so it gets unpacked samples. It keeps them apart only if "
+            "attn_implementation is set: flash_attention_2 and flex_attention will do too."
         )
     longest_document = max(split.longest_document for split in manifest.splits.values())
     if longest_document > manifest.seq_len:
-        notes.append(
-            f"Documents of more than {manifest.seq_len:,} tokens are split into several samples."
-        )
+        notes.append(f"Documents of more than {manifest.seq_len:,} tokens are in several samples.")
     return TrainerAdvice(settings, notes, file="settings.yaml")

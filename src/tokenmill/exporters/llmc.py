@@ -76,8 +76,8 @@ def write_llmc(export: ExportContext) -> TrainerAdvice:
     settings += [f"--sequence_length {length}", f"--total_batch_size {_ROWS_PER_STEP * length}"]
     notes = [
         *streams.stream_notes(),
-        f"Keep processes x batch size x sequence length below {min(file_tokens):,}, the number of "
-        "tokens in the smallest file. --total_batch_size must be a multiple of that product.",
+        f"Keep processes x batch size x sequence length below {min(file_tokens):,}, the smallest "
+        "file. --total_batch_size must be a multiple of that product.",
         *_script_notes(export, variant, streams.eos_id),
     ]
     return TrainerAdvice(settings, notes)
@@ -93,8 +93,8 @@ def _script_notes(export: ExportContext, variant: _LlmcVariant, eos_id: int | No
     notes = []
     if manifest.seq_len > variant.max_length:
         notes.append(
-            f"{variant.script} refuses a sequence length above {variant.max_length:,}, so the "
-            "settings use that length."
+            f"{variant.script} stops at a length above {variant.max_length:,}, "
+            "so the settings have that."
         )
     if manifest.vocab_size != variant.vocab_size:
         if manifest.vocab_size > variant.vocab_size:
@@ -108,10 +108,7 @@ def _script_notes(export: ExportContext, variant: _LlmcVariant, eos_id: int | No
     if export.fits_16_bits:
         notes.append("The C trainer takes the same four values as -i, -j, -t and -d.")
         if eos_id != _GPT2_EOS:
-            notes.append(
-                f"modded-nanogpt finds documents by GPT-2's EOS id, {_GPT2_EOS}. Change that id "
-                "in its source."
-            )
+            notes.append(f"modded-nanogpt looks for GPT-2's delimiter, {_GPT2_EOS}: edit that.")
     else:
         notes.append(f"These ids need 32 bits, which only {variant.script} reads.")
     return notes

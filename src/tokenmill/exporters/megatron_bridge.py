@@ -36,15 +36,9 @@ def write_megatron_bridge(export: ExportContext) -> TrainerAdvice:
         f"config.model.seq_length = {seq_len}",
         "config.train.micro_batch_size = 1",
     ]
-    notes = [
-        "The samples in a row are not padded to a multiple of any length, which context "
-        "parallelism would require."
-    ]
+    notes = ["Pieces are not padded to a multiple, as context parallelism would need."]
     if not export.packed:
-        notes.append(
-            "A micro-batch is one row, and each row of this dataset holds only one sample. To "
-            "fit more samples in a micro-batch, repack with --pack best-fit."
-        )
+        notes.append("A micro-batch is one row, so one sample. Repack with --pack best-fit.")
     return TrainerAdvice(settings, notes, file="settings.py")
 
 

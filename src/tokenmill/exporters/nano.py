@@ -75,7 +75,7 @@ def _nano_notes(export: ExportContext) -> list[str]:
         notes.append("Nano loads only its own kind of tokenizer, and this dataset's is another.")
     if manifest.seq_len % 2 == 0:  # An even length was probably meant as the block size.
         notes.append(
-            f"Nano needs rows of block_size + 1 tokens. For a block_size of {manifest.seq_len}, "
+            f"A row is one block and one more token. For a block_size of {manifest.seq_len}, "
             f"repack with --seq-len {manifest.seq_len + 1}."
         )
     if manifest.masked and manifest.pack != "none":

@@ -42,10 +42,7 @@ def write_nanogpt(export: ExportContext) -> TrainerAdvice:
     if manifest.vocab_size != _GPT2_VOCAB_SIZE:
         meta = {"vocab_size": manifest.vocab_size}
         export.staged_path("meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
-        notes.append(
-            "meta.pkl sets the model's vocabulary size. sample.py needs an edit to use this "
-            "tokenizer."
-        )
+        notes.append("meta.pkl sizes the model. sample.py needs an edit to use this tokenizer.")
     # train.py joins the name to "data/", which an absolute path replaces.
     settings = [shlex.quote(f"--dataset={export.output}"), f"--block_size={manifest.seq_len}"]
     return TrainerAdvice(settings, notes)

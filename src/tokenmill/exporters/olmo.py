@@ -35,9 +35,7 @@ def write_olmo(export: ExportContext) -> TrainerAdvice:
         "generate_doc_lengths is what keeps the documents in a row from attending to each other.",
     ]
     if olmo_packs:
-        notes.append(
-            "OLMo-core does its own packing, so the export has whole documents, not packed rows."
-        )
+        notes.append("OLMo-core packs for itself, so it gets whole documents, not packed rows.")
     if length != manifest.seq_len:
         notes.append(f"It packs only to a power of 2, so its rows have {length:,} tokens.")
     return TrainerAdvice(settings, notes, file="settings.py")

@@ -51,9 +51,8 @@ def _preference_advice(load_line: str, pad_id: int) -> TrainerAdvice:
     code = _PREFERENCE_SETTINGS.replace("PAD_ID", str(pad_id))
     settings = ["import datasets, trl.trainer.dpo_trainer", load_line, *code.splitlines()]
     notes = [
-        "The chosen and rejected sequences both include the prompt, as trl.RewardTrainer "
-        "expects. For DPO, use the subclass in the settings, because TRL's own DPOTrainer always "
-        "tokenizes its input."
+        "Both sides hold the prompt, as trl.RewardTrainer wants. For DPO, use the subclass in "
+        "the settings: TRL's own always tokenizes."
     ]
     return TrainerAdvice(settings, notes, file="settings.py")
 
@@ -73,8 +72,7 @@ def _sft_advice(load_line: str, *, packed: bool) -> TrainerAdvice:
         settings.append("    padding_free=True,")
         notes = [
             "padding_free is what keeps the documents in a row from attending to each other.",
-            "unsloth turns padding_free off for tokenized rows. To train with unsloth, repack "
-            "with --pack none.",
+            "unsloth turns it off for tokenized rows: for it, repack with --pack none.",
         ]
     settings.append(")")
     return TrainerAdvice(settings, notes, file="settings.py")

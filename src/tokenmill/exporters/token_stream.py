@@ -202,9 +202,8 @@ class TokenStreams:
         if not self.sections:
             return []
         return [
-            f"An EOS was added to {self.sections:,} section(s) of very long texts. Such texts are "
-            "stored in sections that are shuffled, so without an EOS each would run into the "
-            "next document."
+            f"An EOS was added to {self.sections:,} section(s) of huge texts, which are shuffled "
+            "and would otherwise run into each other."
         ]
 
     def stream_notes(self) -> list[str]:
@@ -217,23 +216,22 @@ class TokenStreams:
         notes = self.section_notes()
         if self._pack != "concat":
             notes.append(
-                "The trainer cuts the token stream into sequences itself, so the export has "
-                "whole documents, not packed rows."
+                "This reader cuts its own windows, so it gets whole documents, not packed rows."
             )
         if self._has_fim:
             notes.append(
-                "The trainer will cut some fill-in-the-middle samples in two at sequence "
-                "boundaries. To keep them all whole, export to a format with rows, such as "
-                "parquet or mds. Turn off the trainer's own FIM, if it has any."
+                "Its windows will cut some fill-in-the-middle samples in two. To keep all whole, "
+                "export to a format with rows, such as parquet or mds. Turn off any FIM of the "
+                "trainer's own."
             )
         if not self.has_single_eos:
             shown = [f"{count:,} in {token}" for token, count in self._last_id_counts.most_common()]
             if len(shown) > _MOST_IDS_SHOWN:
                 shown[_MOST_IDS_SHOWN:] = ["the rest in others"]
             notes.append(
-                f"The documents do not all end in the same EOS: {', '.join(shown)}. A trainer "
-                "that finds document boundaries by a single id will run some of them together. "
-                "To avoid that, build every source with `pretrain` and the same --eos."
+                f"No one EOS ends every document: they end {', '.join(shown)}. A trainer that "
+                "finds documents by one id will run some of them together. To avoid that, build "
+                "every source with `pretrain` and the same --eos."
             )
         return notes
 
@@ -252,8 +250,7 @@ class TokenStreams:
         ]
         if left_out:
             notes.append(
-                "The final tokens do not fill a whole row, so they are left out: "
-                f"{' and '.join(left_out)}."
+                f"The last tokens fill no row, and are left out: {' and '.join(left_out)}."
             )
         return notes
 
