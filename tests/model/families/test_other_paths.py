@@ -52,7 +52,7 @@ def test_a_head_that_is_untied_is_stored_where_transformers_finds_it(tmp_path, i
     assert_same_logits(logits_of(after, BASE_IDS)[..., :TOKENS], logits_of(before, BASE_IDS))
 
 
-@pytest.mark.parametrize("family", refused("It is not causal"))
+@pytest.mark.parametrize("family", refused("The model is not causal"))
 def test_a_model_that_sees_ahead_is_refused(tmp_path, inputs, family):
     base = make_family(tmp_path / "base", family)
     resized = model.resize(base, inputs.tokenizer, tmp_path / "resized").output
@@ -60,7 +60,7 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path, inputs, family):
         model.train(resized, inputs.dataset, tmp_path / "out", tune="full", callbacks=NO_STEP)
 
 
-@pytest.mark.parametrize("family", refused("It normalizes its embeddings"))
+@pytest.mark.parametrize("family", refused("The model normalizes its embeddings"))
 def test_rows_that_peft_would_get_wrong_are_refused(tmp_path, inputs, family):
     base = make_family(tmp_path / "base", family)
     resized = model.resize(base, inputs.tokenizer, tmp_path / "resized").output
@@ -69,7 +69,7 @@ def test_rows_that_peft_would_get_wrong_are_refused(tmp_path, inputs, family):
     check_other_tuning(family, "embeddings", tmp_path / "advised", inputs)
 
 
-@pytest.mark.parametrize("family", exhaustive(*table_row("PEFT does not see")[0]))
+@pytest.mark.parametrize("family", exhaustive(*table_row("PEFT does not detect")[0]))
 def test_a_tie_that_peft_misses_is_refused(tmp_path, inputs, family):
     base = make_family(tmp_path / "base", family)
     resized = model.resize(base, inputs.tokenizer, tmp_path / "resized").output
@@ -105,7 +105,7 @@ def test_a_padding_row_that_would_be_erased_is_refused(tmp_path, inputs, family,
     assert_same_logits(logits_of(load_whole(result, family), MIXED_IDS), witness.logits)
 
 
-@pytest.mark.parametrize("family", exhaustive(*table_row("Its head reads several")[0]))
+@pytest.mark.parametrize("family", exhaustive(*table_row("The output head reads")[0]))
 def test_a_head_that_cannot_be_distilled_is_refused(tmp_path, inputs, family):
     base = make_family(tmp_path / "base", family)
     resized = model.resize(base, inputs.tokenizer, tmp_path / "resized").output
