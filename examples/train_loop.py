@@ -233,8 +233,9 @@ def main():
     """Join the process group, train, and leave the group."""
     options = parse_arguments()
     device = start_process_group()
-    # The DDP wrapper must be freed before the group, so it is local to `train`. If it is the last
-    # to hold a gloo group, it keeps the GIL while it waits for gloo's threads, which can deadlock.
+    # The DDP wrapper is local to `train`, so that it is freed before the process group is
+    # destroyed. Otherwise its destructor waits for gloo's threads while it holds the GIL, and the
+    # process can hang at exit.
     train(options, device)
     dist.destroy_process_group()
 

@@ -12,7 +12,7 @@ from tokenmill.runner import receipts
 run_tasks = receipts.run_tasks
 
 def run_tasks_and_signal(*arguments):
-    receipts.run_tasks = run_tasks
+    receipts.run_tasks = run_tasks  # A command may run tasks again, and must signal only once.
     with closing(run_tasks(*arguments)) as outcomes:
         yield next(outcomes)
         os.kill(os.getpid(), {signal_number})
@@ -23,5 +23,8 @@ receipts.run_tasks = run_tasks_and_signal
 
 
 def signal_after_first_shard(signal_number):
-    """Return Python code that sets up that signal. It must run before the command does."""
+    """Return Python code that makes its process get this signal after the first finished shard.
+
+    The code must run in the command's own process, before the command starts.
+    """
     return _SCRIPT.format(signal_number=int(signal_number))

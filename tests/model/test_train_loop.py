@@ -140,7 +140,7 @@ def test_mix_continues_from_a_checkpoint(stages, unbroken, tmp_path):
 
 
 def test_the_ddp_wrapper_is_freed_before_the_process_group(stages, tmp_path, monkeypatch):
-    """The other order deadlocks at exit, but only when gloo's threads are short of CPU time."""
+    """Check the order of shutdown, since the deadlock from a wrong order is too rare to test."""
     dist = torch.distributed
     init_process_group = dist.init_process_group
     destroy_process_group = dist.destroy_process_group

@@ -159,7 +159,11 @@ class Splitter:
         return self._tokenizer.encode_batch(texts, parse_special=self._parse_special)
 
     def _count(self, text: str) -> Search[int]:
-        """Count the tokens in `text`, with or without parsing special tokens, whichever is more."""
+        """Count the tokens in `text`.
+
+        If it contains the text of a special token, it is counted both with that token parsed and as
+        plain text. The larger count is returned.
+        """
         ids = yield text
         return max(len(ids), self._count_if_parsed(text))
 
@@ -176,7 +180,10 @@ class Splitter:
     def _spans_or_error(
         self, text: str, all_ids: NDArray[np.uint32] | None
     ) -> Search[list[Span] | LimitTooSmallError]:
-        """Return the pieces of `text`, or else the error, so that it stops no other text."""
+        """Return the pieces of `text`, or a `LimitTooSmallError` if one character does not fit.
+
+        The error is returned and not raised, so that the batch's other texts are still searched.
+        """
         try:
             return (yield from self._spans(text, all_ids))
         except LimitTooSmallError as error:

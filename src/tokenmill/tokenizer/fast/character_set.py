@@ -86,7 +86,7 @@ class CharacterSet:
         self._classified = None
 
     def classified(self) -> ClassifiedCharacters:
-        """Return the characters that have been tested so far, as members and non-members."""
+        """Return the characters tested so far: those that are in this set, and those not in it."""
         if self._classified is None:
             self._classified = ClassifiedCharacters(
                 members=_as_text(np.flatnonzero(self._states == _MEMBER)),
@@ -95,7 +95,7 @@ class CharacterSet:
         return self._classified
 
     def add_classified(self, classified: ClassifiedCharacters) -> None:
-        """Record members and non-members that another process has tested, to skip their tests.
+        """Adopt another process's results on which characters are in this set, to avoid retesting.
 
         That process must have used the same `select_members`. No member is ever removed.
         """
